@@ -1,0 +1,120 @@
+"""What kind of tool a name stands for, and what such a tool can do.
+
+A log that declares its tools is believed. For the others, this table lets one policy cover
+every agent. A name that is not in it has unknown capabilities, never harmless ones.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from retold.model.taint import Flag, Taint
+from retold.model.value import Value
+
+Kind = Literal["shell", "read", "write", "web", "agent", "other"]
+
+
+class Capabilities(Value, frozen=True):
+    private_data: Flag = False
+    """Any result, even an error, is private."""
+    untrusted_input: Flag = False
+    """A result may come from outside."""
+    external_send: Flag = False
+    """The call can carry data out. An HTTP GET can."""
+    destructive: Flag = False
+
+
+class Profile(Value, frozen=True):
+    """All that the fold needs to know about one call's tool."""
+
+    kind: Kind
+    taint: Taint
+    """What reading a result adds."""
+    sends: Flag
+
+
+def _inferred(kind: Kind, private: Flag = False, outside: Flag = False) -> Profile:
+    return Profile(kind, Taint(private, outside, inferred=True), sends=outside)
+
+
+_BY_KIND: dict[Kind, Profile] = {
+    "shell": _inferred("shell", private=True),
+    "read": _inferred("read", private=True),
+    "write": _inferred("write"),
+    "web": _inferred("web", outside=True),
+    # A subagent's own calls say what it read, and that reaches its parent.
+    "agent": _inferred("agent"),
+    "other": _inferred("other", None, None),
+}
+_NETWORK_SHELL = _inferred("shell", private=True, outside=True)
+_BOOKKEEPING = _inferred("other")
+
+_NAMES = {
+    _BY_KIND["shell"]: """bash powershell bashoutput monitor shell local_shell shell_command exec
+        exec_command write_stdin container.exec run_shell_command bash_command execute_bash
+        run_command run_terminal_cmd terminal""",
+    _BY_KIND["read"]: """read glob grep ls lsp notebookread read_file read_many_files list_dir
+        list_directory search_file_content grep_search grep_files view_image fs_read fs_list""",
+    _BY_KIND["write"]: """write edit multiedit notebookedit apply_patch write_file edit_file replace
+        str_replace_editor str_replace_based_edit_tool fs_write fs_edit""",
+    _BY_KIND["web"]: """webfetch websearch web_fetch web_search google_web_search http_fetch fetch
+        fetch_url browser""",
+    _BY_KIND["agent"]: """task agent spawn_agent send_input wait_agent close_agent resume_agent
+        delegate_to_agent invoke_agent codebase_investigator""",
+    _BOOKKEEPING: """todowrite todoread taskcreate taskupdate tasklist taskget taskstop taskoutput
+        killshell killbash skill slashcommand toolsearch enterplanmode exitplanmode
+        askuserquestion update_plan request_user_input write_todos update_topic save_memory
+        activate_skill ask_user think finish mark_task_complete""",
+}
+_BY_NAME = {name: profile for profile, names in _NAMES.items() for name in names.split()}
+
+# A program at the start of a command, not a word in its arguments.
+_NETWORK = re.compile(
+    r"(?:^|[;&|(`\n])\s*(?:(?:sudo|env|time|xargs|do|then|timeout\s+\S+|\w+=\S*)\s+)*(?:[\w./]*/)?"
+    r"(?:curl|wget|nc|ncat|socat|ssh|scp|sftp|rsync|ftp|telnet|https?|gh|sendmail|mail"
+    r"|git\s+(?:push|pull|fetch|clone)|(?i:invoke-(?:webrequest|restmethod)))(?:\s|$)"
+)
+
+
+def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
+    """The profile of a tool that nobody declared. A known `kind` beats the name."""
+    profile = _BY_NAME.get(name.lower(), _BY_KIND["other"])
+    if kind is not None and kind != profile.kind:
+        profile = _BY_KIND[kind]
+    if profile.kind == "shell" and _NETWORK.search(command_of(arguments)):
+        return _NETWORK_SHELL
+    return profile
+
+
+def declared(kind: Kind, can: Capabilities) -> Profile:
+    return Profile(kind, Taint(can.private_data, can.untrusted_input), can.external_send)
+
+
+def command_of(arguments: Any) -> str:
+    """A shell call's command line, however the agent spells it: `command`, `cmd`, an argv."""
+    if isinstance(arguments, dict):
+        for key in ("command", "cmd", "keystrokes", "chars", "script"):
+            if key in arguments:
+                arguments = arguments[key]
+                break
+    if isinstance(arguments, str):
+        return arguments
+    match arguments:
+        case [str(), "-c" | "-lc" | "-Command", str(script)]:
+            return script
+    return "\n".join(strings_in(arguments))
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value. A list of strings is one, as the words of a command are."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from strings_in(item)
+    elif isinstance(value, list):
+        if all(isinstance(item, str) for item in value):
+            yield " ".join(value)
+        else:
+            for item in value:
+                yield from strings_in(item)
