@@ -1,0 +1,191 @@
+"""The chat view of a run: what its user may see, in the shape of PromptJuggler's fetched run.
+
+It never holds reasoning, arguments, results or call ids.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+from retold.model.blocks import Citation, Text, ToolCall
+from retold.model.history import Call, Datum, Message
+from retold.model.value import Json, Value
+from retold.session.session import Run
+from retold.session.spend import added
+
+
+class Wire(Value, frozen=True, omit_defaults=False, rename="camel"):
+    pass
+
+
+class Link(Wire, frozen=True):
+    title: str
+    url: str
+
+
+class TextItem(Wire, frozen=True, tag="text"):
+    content: str
+    citations: list[Link] = []
+    type = "text"
+
+
+class ToolItem(Wire, frozen=True, tag="tool"):
+    name: str
+    status: Literal["ok", "error", "pending"]
+    queries: list[str] = []
+    citations: list[Link] = []
+    type = "tool"
+
+
+class DataItem(Wire, frozen=True, tag="data"):
+    tool: str
+    payload: Json
+    type = "data"
+
+
+Item = TextItem | ToolItem | DataItem
+
+
+class Payload(Wire, frozen=True):
+    tool: str
+    payload: Json
+
+
+class TokenUsage(Wire, frozen=True):
+    input: int
+    input_cached: int
+    input_cache_write: int
+    output: int
+    reasoning: int
+    total: int
+
+
+class Chat(Wire, frozen=True):
+    id: str
+    status: Literal["pending", "completed", "failed"]
+    created_at: datetime
+    finished_at: datetime | None
+    output: str | None
+    emitted: list[Payload]
+    transcript: list[Item]
+    error: str | None
+    """The latest failure's message. It survives a retry that worked: go by `status`."""
+    token_usage: TokenUsage | None
+    cost: None = None
+
+
+_EPOCH = datetime.fromisoformat("1970-01-01T00:00Z")
+
+
+def chat(run: Run) -> Chat:
+    status = run.status
+    failed = status == "failed" or status == "interrupted"
+    items = [] if failed else chat_items(run)
+    attempts = [attempt for attempt in run.attempts if not attempt.aside]
+    errors = [attempt.error for attempt in attempts if attempt.error is not None]
+    # Clients demand both times, which some sources do not record.
+    created = run.started_at or run.meta.created_at or _EPOCH
+    usages = [attempt.usage for attempt in attempts if attempt.usage and attempt.error is None]
+    used = added(usages)
+    return Chat(
+        id=run.id,
+        status="failed" if status == "interrupted" else status,
+        created_at=created,
+        finished_at=None if status == "pending" else run.last_active_at or created,
+        output="".join(item.content for item in items if type(item) is TextItem) or None,
+        emitted=[Payload(item.tool, item.payload) for item in items if type(item) is DataItem],
+        transcript=items,
+        error=run.error if failed else errors[-1] if errors else None,
+        token_usage=TokenUsage(
+            used.input_tokens,
+            used.cache_read_tokens,
+            used.cache_write_tokens,
+            used.output_tokens,
+            used.reasoning_tokens,
+            used.input_tokens + used.output_tokens,
+        )
+        if usages
+        else None,
+    )
+
+
+def chat_items(run: Run) -> list[Item]:
+    """The items so far, whatever the run's status. Only a tool or data item separates prose."""
+    items: list[Item] = []
+    prose: list[Text] = []
+
+    def end_prose() -> None:
+        if content := "".join(text.text for text in prose):
+            items.append(TextItem(content, _links(c for text in prose for c in text.citations)))
+        prose.clear()
+
+    for piece in _pieces(run):
+        if isinstance(piece, Text):
+            prose.append(piece)
+        elif item := item_of(piece):
+            end_prose()
+            items.append(item)
+    end_prose()
+    return items
+
+
+def item_of(call: Call | Datum) -> ToolItem | DataItem | None:
+    """None for a call of an emit tool whose arguments have not all arrived."""
+    if isinstance(call, Datum):
+        return DataItem(call.tool, call.payload)
+    block = call.block
+    if call.emit and block.input is None:
+        return None
+    if call.emit and isinstance(block.arguments, dict):
+        return DataItem(block.name, block.arguments)
+    status: Any = "error" if call.status == "denied" else call.status
+    if not (block.server and block.name == "web_search"):
+        return ToolItem(block.name, status)
+    found = _links(citation for result in call.results for citation in result.citations)
+    return ToolItem(block.name, status, _queries(block.arguments), found)
+
+
+def _pieces(run: Run) -> Iterator[Text | Call | Datum]:
+    data: defaultdict[str | None, list[Datum]] = defaultdict(list)
+    for datum in run.data:
+        data[datum.message].append(datum)
+    yield from data[None]
+    for message in run.history:
+        if message.origin == "model" and message.counts:
+            yield from _pieces_of(message, data[message.id])
+
+
+def _pieces_of(message: Message, data: list[Datum]) -> Iterator[Text | Call | Datum]:
+    calls = iter(message.calls)
+    yield from (datum for datum in data if datum.blocks == 0)
+    for count, block in enumerate(message.content, 1):
+        here = [datum for datum in data if datum.blocks == count]
+        if type(block) is Text:
+            # A payload may have arrived in the middle of the block.
+            cuts = [0, *(datum.characters for datum in here), None]
+            for start, end, datum in zip(cuts, cuts[1:], [*here, None], strict=False):
+                yield Text(block.text[start:end], block.citations if start == 0 else ())
+                if datum:
+                    yield datum
+        else:
+            if type(block) is ToolCall:
+                yield next(calls)
+            yield from here
+
+
+def _links(citations: Iterable[Citation]) -> list[Link]:
+    links: dict[str, Link] = {}
+    for citation in citations:
+        if citation.url:
+            links.setdefault(citation.url, Link(citation.title or citation.url, citation.url))
+    return list(links.values())
+
+
+def _queries(arguments: Any) -> list[str]:
+    if not isinstance(arguments, dict):
+        return []
+    queries = arguments.get("queries")
+    if not queries or not isinstance(queries, list):
+        queries = [arguments.get("query")]
+    return [query for query in queries if query and isinstance(query, str)]

@@ -1,0 +1,230 @@
+"""A session and its runs, as the fold leaves them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from retold.errors import RetoldError
+from retold.model.config import Config
+from retold.model.episode import Episode
+from retold.model.events import ErrorKind, Event, Meta, Problem, RunEnded
+from retold.model.history import Attempt, Call, Datum, Message, Rewrite
+from retold.model.taint import CLEAN, Taint
+from retold.model.usage import Totals
+
+if TYPE_CHECKING:
+    from retold.model.atif import Trajectory
+    from retold.model.transcript import Transcript
+    from retold.session.chat import Chat
+    from retold.session.spend import Spend
+
+RunStatus = Literal["pending", "completed", "failed", "interrupted"]
+
+
+@dataclass(slots=True)
+class Convo:
+    """The messages that the model would be sent now, and all that has been read to get there."""
+
+    messages: list[Message] = field(default_factory=list)
+    taint: Taint = CLEAN
+
+
+@dataclass(slots=True)
+class TaintTimeline:
+    checkpoints: list[tuple[int, Taint]] = field(default_factory=list)
+    """Each is a count of convo messages, and the taint once those had been written."""
+
+    def covering(self, index: int) -> Taint | None:
+        """The taint at the end of this message's run. None is unknown, and so not clean."""
+        found = bisect_right(self.checkpoints, index, key=lambda checkpoint: checkpoint[0])
+        return self.checkpoints[found][1] if index >= 0 and found < len(self.checkpoints) else None
+
+
+@dataclass(slots=True, repr=False)
+class Span:
+    """A stretch of history with what it cost: a whole session, or one run of it."""
+
+    meta: Meta
+    history: list[Message] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    subagents: list["Session"] = field(default_factory=list)
+    totals: Totals | None = None
+    incomplete: bool = False
+    """A record or a subagent's log may be missing."""
+
+    def tree(self) -> Iterator["Span"]:
+        yield self
+        for subagent in self.subagents:
+            yield from subagent.tree()
+
+    def calls(self) -> Iterator[Call]:
+        """Its own calls in order, those of withdrawn turns too, since they really ran."""
+        for message in self.history:
+            if message.calls and message.standing != "inherited":
+                yield from message.calls
+
+    def spend(self) -> "Spend":
+        """What it and its subagents spent."""
+        from retold.session.spend import spend
+
+        return spend(self)
+
+    def trajectory(self) -> "Trajectory":
+        from retold.session.trajectory import trajectory
+
+        return trajectory(self)
+
+    def transcript(self) -> "Transcript":
+        from retold.session.trajectory import transcript
+
+        return transcript(self)
+
+
+@dataclass(slots=True, repr=False, kw_only=True)
+class Run(Span):
+    """A person's prompt and all that the agent did about it."""
+
+    id: str
+    channel: str = "default"
+    prompt: Message | None = None
+    data: list[Datum] = field(default_factory=list)
+    taint: Taint = CLEAN
+    started_at: datetime | None = None
+    last_active_at: datetime | None = None
+    first_token_at: datetime | None = None
+    declared: bool = False
+    """Its start was recorded, so it goes on until its end is."""
+    end: RunEnded | None = None
+    over: bool = False
+    """It has ended, or a later run has begun."""
+    rolled_back: bool = False
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}: {self.status}, {len(self.history)} messages>"
+
+    @property
+    def status(self) -> RunStatus:
+        if self.end and self.end.status:
+            return self.end.status
+        if self.declared and not self.over:
+            return "pending"
+        if self.rolled_back or self._failed_attempt():
+            return "failed"
+        return "pending" if not self.over and self.waiting else "completed"
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the next word is the model's or a tool's."""
+        for message in reversed(self.history):
+            if message.counts and message.origin not in ("harness", "summary"):
+                return message.role != "assistant" or any(
+                    not (call.results or call.emit) for call in message.calls
+                )
+        return False
+
+    @property
+    def error(self) -> str | None:
+        """Why it failed or was interrupted."""
+        status = self.status
+        if status in ("pending", "completed"):
+            return None
+        if self.end and self.end.error is not None:
+            return self.end.error
+        if status == "interrupted":
+            return "the run was interrupted"
+        if attempt := self._failed_attempt():
+            return attempt.error
+        return "the run was rolled back" if self.rolled_back else "the run failed"
+
+    @property
+    def error_kind(self) -> ErrorKind:
+        if self.end and self.end.status:
+            return self.end.error_kind
+        attempt = self._failed_attempt()
+        return (attempt and attempt.error_kind) or "subject"
+
+    @property
+    def duration_ms(self) -> int | None:
+        return self.ms_until(self.last_active_at)
+
+    def ms_until(self, time: datetime | None) -> int | None:
+        if self.started_at is None or time is None:
+            return None
+        return max(0, round((time - self.started_at).total_seconds() * 1000))
+
+    def chat(self) -> "Chat":
+        from retold.session.chat import chat
+
+        return chat(self)
+
+    def _failed_attempt(self) -> Attempt | None:
+        last = next((attempt for attempt in reversed(self.attempts) if not attempt.aside), None)
+        return last if last and last.error is not None else None
+
+
+@dataclass(slots=True, repr=False)
+class Session(Span):
+    """One conversation, read once. A subagent is a session with a parent."""
+
+    runs: list[Run] = field(default_factory=list)
+    convo: Convo = field(default_factory=Convo)
+    configs: list[Config] = field(default_factory=list)
+    config_positions: list[int] = field(default_factory=list)
+    """For each config, the index of the first convo message that it governs."""
+    checkpoints: list[tuple[int, Taint]] = field(default_factory=list)
+    outcomes: list[Episode] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    """Those of its subagents too."""
+    events: list[Event] = field(default_factory=list, compare=False)
+    """All that was folded, the subagents' events too. Empty in a subagent."""
+    path: Path | None = field(default=None, compare=False)
+    format: str | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return f"<Session {self.meta.id}: {len(self.runs)} runs, {len(self.history)} messages>"
+
+    def run(self, number: int) -> Run:
+        """A run as people count them: from 1, or back from -1."""
+        if not 1 <= abs(number) <= len(self.runs):
+            raise RetoldError(
+                f"there is no run {number}: the session has {len(self.runs)}, counted from 1"
+            )
+        return self.runs[number - (number > 0)]
+
+    def config_covering(self, index: int) -> Config | None:
+        """The last config at or before this convo message. Rewrites clamp the positions."""
+        found = bisect_right(self.config_positions, index)
+        return self.configs[found - 1] if found else None
+
+    @property
+    def taint_timeline(self) -> TaintTimeline:
+        if self.meta.checkpointed:
+            return TaintTimeline(self.checkpoints)
+        # Each result carries its own taint, so even a run that never ended is covered.
+        return TaintTimeline([*self.checkpoints, (len(self.convo.messages), self.convo.taint)])
+
+    @property
+    def episode(self) -> Episode | None:
+        """The recorded outcomes folded into one; derived for a source that records none."""
+        if self.outcomes or self.meta.checkpointed:
+            return reduce(Episode.then, self.outcomes) if self.outcomes else None
+        from retold.session.episode import derived
+
+        return derived(self)
+
+    @property
+    def duration_ms(self) -> int | None:
+        """The time spent in runs, without the pauses between them."""
+        known = [ms for run in self.runs if (ms := run.duration_ms) is not None]
+        return sum(known) if known else None
+
+    @property
+    def title(self) -> str:
+        """The recorded title, or else the first line of the first prompt."""
+        prompts = (run.prompt.text.strip() for run in self.runs if run.prompt)
+        return self.meta.title or next(filter(None, prompts), "").partition("\n")[0]

@@ -1,0 +1,102 @@
+"""What was spent. Every total says what it leaves out, so unknown is never shown as zero."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from retold.model.history import Attempt
+from retold.model.usage import Usage
+from retold.model.value import Value
+from retold.pricing import pricer
+from retold.session.session import Span
+
+COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+)
+
+
+class Spend(Value, frozen=True, omit_defaults=False):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost_usd: float | None = None
+    """Of the requests that could be priced. None if there are none."""
+    reported: bool = False
+    """Whether any usage was recorded. If not, the counts are unknown, not zero."""
+    lower_bound: bool = False
+    unpriced: tuple[str, ...] = ()
+    """The models whose requests are missing from the cost."""
+
+    def __add__(self, other: "Spend") -> "Spend":
+        costs = [cost for cost in (self.cost_usd, other.cost_usd) if cost is not None]
+        return Spend(
+            *(getattr(self, name) + getattr(other, name) for name in COUNTS),
+            sum(costs) if costs else None,  # type: ignore[call-arg]
+            self.reported or other.reported,
+            self.lower_bound or other.lower_bound,
+            tuple(sorted({*self.unpriced, *other.unpriced})),
+        )
+
+
+def billed(attempts: Iterable[Attempt]) -> Iterator[Attempt]:
+    """Withdrawn and failed attempts cost money. Copies do not, nor does a refused request."""
+    for attempt in attempts:
+        if not attempt.inherited and (attempt.usage or attempt.answered or attempt.error is None):
+            yield attempt
+
+
+def added(usages: list[Usage]) -> Usage:
+    """The counts of several requests together. It has no cost: each is priced alone."""
+    return Usage(
+        sum([usage.input_tokens for usage in usages]),
+        sum([usage.output_tokens for usage in usages]),
+        sum([usage.cache_read_tokens for usage in usages]),
+        sum([usage.cache_write_tokens for usage in usages]),
+        reasoning_tokens=sum([usage.reasoning_tokens for usage in usages]),
+        lower_bound=any(usage.lower_bound for usage in usages),
+    )
+
+
+def spend_of(attempts: Iterable[Attempt]) -> Spend:
+    price = pricer()
+    usages, costs, unpriced, silent = [], [], set(), False
+    for attempt in billed(attempts):
+        if attempt.usage is None:
+            silent = True
+            continue
+        usages.append(attempt.usage)
+        cost = price(attempt.model, attempt.time, attempt.usage, attempt.requests)
+        if cost is None:
+            unpriced.add(attempt.model or "unknown")
+        else:
+            costs.append(cost)
+    total = added(usages)
+    return Spend(
+        **{name: getattr(total, name) for name in COUNTS},
+        cost_usd=sum(costs) if costs else None,
+        reported=bool(usages),
+        lower_bound=silent or total.lower_bound,
+        unpriced=tuple(sorted(unpriced)),
+    )
+
+
+def spend(span: Span, subagents: Iterable[Spend] | None = None) -> Spend:
+    """A span's own spend and its subagents', or else the totals that its source states."""
+    parts = map(spend, span.subagents) if subagents is None else subagents
+    total = sum(parts, spend_of(span.attempts))
+    if span.incomplete:
+        total = msgspec.structs.replace(total, lower_bound=True)
+    if span.totals is None:
+        return total
+    stated = msgspec.to_builtins(span.totals)
+    if "cost_usd" in stated:
+        stated["unpriced"] = ()
+    if span.totals.input_tokens or span.totals.output_tokens:
+        stated |= {"reported": True, "lower_bound": span.incomplete}
+    return msgspec.structs.replace(total, **stated)

@@ -1,0 +1,435 @@
+"""What each event does to one session. Every transition is in this file or in `rewrites`."""
+
+from collections.abc import Callable
+from hashlib import sha1
+from typing import Any
+
+from msgspec.structs import replace
+
+from retold.model import events as e
+from retold.model import tools
+from retold.model.blocks import Block, Media, Reasoning, Text, ToolCall, ToolResult
+from retold.model.config import Config, ToolSpec
+from retold.model.history import Attempt, Call, Datum, Message
+from retold.model.taint import PRIVATE, UNKNOWN, Taint
+from retold.session.rewrites import rewrite
+from retold.session.session import Run, Session
+
+
+class Thread:
+    """One session's state, with the indexes that let a later event find an earlier one."""
+
+    def __init__(self, meta: e.Meta, parent: "Thread | None") -> None:
+        self.session = Session(meta)
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.run: Run | None = None
+        self.config: Config | None = None
+        self.messages: dict[str, Message] = {}
+        self.attempts: dict[str, Attempt] = {}
+        self.calls: dict[str | None, list[Call]] = {}
+        """The calls of the nearest message that used each id. There is one, but for bad ids."""
+        self.before: dict[str, Message | None] = {}
+        """What each message followed in the convo, which is enough to return to any point."""
+        self.edited: dict[str, Message] = {}
+        """The convo's own copies of messages that differ from the history's."""
+        self.reply: Message | None = None
+        """The message that gathers the current turn's results."""
+        self._specs: dict[str, ToolSpec] = {}
+        self._runs: dict[str | None, Run] = {}
+        self._unvouched: list[Call] | None = None
+        """With checkpoints: the calls made since a result that none has covered yet."""
+        if parent:
+            # Its prompt was written by its parent, with all that the parent had read.
+            started_by = parent.calls.get(meta.parent.call) if meta.parent else None
+            self.session.convo.taint = (started_by[0] if started_by else parent.session.convo).taint
+            parent.session.subagents.append(self.session)
+            if parent.run:
+                parent.run.subagents.append(self.session)
+
+    def on_header(self, event: e.Header) -> None:
+        self.session.meta = event.session
+        for run in self.session.runs:
+            run.meta = event.session
+
+    def on_config(self, event: e.Configured) -> None:
+        session, convo = self.session, self.session.convo.messages
+        self.config = event.config
+        self._specs = {spec.name: spec for spec in event.config.tool_specs}
+        position = len(convo)
+        if event.since is not None:
+            floor = session.config_positions[-1] if session.configs else 0
+            later = range(len(convo) - 1, floor - 1, -1)
+            position = next((at for at in later if convo[at].id == event.since), position)
+            for message in convo[position:]:
+                message.config = self.messages[message.id].config = event.config
+        session.configs.append(event.config)
+        session.config_positions.append(position)
+
+    def on_run_start(self, event: e.RunStarted) -> None:
+        run = self._start_run(event.id, event)
+        run.channel, run.declared = event.channel, True
+
+    def on_run_end(self, event: e.RunEnded) -> None:
+        if event.outcome:
+            self.session.outcomes.append(event.outcome)
+        if self.run:
+            self.touch(event)
+            self.run.end, self.run.over = event, True
+
+    def on_message(self, event: e.Said) -> None:
+        content = event.content
+        if event.origin == "person" and event.standing != "inherited":
+            if event.steering and self.run and not self.run.over and self.run.waiting:
+                if self.reply:
+                    self.reply.origin = "person"
+                    self.messages[event.id] = self.reply
+                    self._append(self.reply, content)
+                    return
+            elif not any(type(block) is ToolResult for block in content):
+                self._prompt(event)
+                return
+        if event.origin == "model" and event.standing != "inherited":
+            self._resume_run(event)
+        self._say(event)
+
+    def on_response(self, event: e.Responded) -> None:
+        attempt = self.attempts.get(event.id) or self._attempt(event)
+        if event.usage is not None:
+            attempt.usage = event.usage
+        if event.model is not None:
+            attempt.model = event.model
+        if event.response_id is not None:
+            attempt.response_id = event.response_id
+        if event.provider is not None:
+            attempt.provider = event.provider
+        if event.stop is not None:
+            attempt.stop = event.stop
+        if event.error is not None:
+            attempt.error, attempt.error_kind = event.error, event.error_kind
+        if event.requests is not None:
+            attempt.requests = event.requests
+        if attempt.aside:
+            return
+        if attempt.answered:
+            message = self.messages[event.id]
+        elif event.content or (attempt.stop is not None and attempt.error is None):
+            standing: e.Standing = "inherited" if attempt.inherited else "current"
+            message = Message(event.id, "assistant", "model", [], event.time, standing)
+            message.attempt, attempt.answered = attempt, True
+            self.add(message)
+        else:
+            self.touch(event)
+            return
+        self._append(message, event.content)
+        if event.extra:
+            message.extra = (message.extra or {}) | event.extra
+        if event.standing == "withdrawn":
+            self._withdraw(message)
+        if not attempt.inherited:
+            self.touch(event)
+
+    def on_amend(self, event: e.Amended) -> None:
+        if (block := self._block(event.message, event.index)) is None:
+            return
+        changes: dict[str, Any] = {
+            name: value
+            for name in ("arguments", "raw", "signature")
+            if (value := getattr(event, name)) is not None and hasattr(block, name)
+        }
+        if event.citations and isinstance(block, Text | ToolResult):
+            changes["citations"] = block.citations + event.citations
+        if event.extra and hasattr(block, "extra"):
+            changes["extra"] = (block.extra or {}) | event.extra
+        self._swap(
+            self.messages[event.message], event.index, event.block or replace(block, **changes)
+        )
+
+    def on_result(self, event: e.Returned) -> None:
+        if self.reply is None:
+            self.add(reply := Message(event.id, "user", "tool", [], event.time, event.standing))
+            self.reply = reply
+        else:
+            self.messages.setdefault(event.id, self.reply)
+        self._append(self.reply, [event.result])
+        if event.standing != "inherited":
+            self.touch(event)
+
+    def on_amend_result(self, event: e.ResultAmended) -> None:
+        calls = self.calls.get(event.call)
+        if not calls or not calls[0].results:
+            self._complain(f"call {event.call} has no result to amend")
+            return
+        old = calls[0].results[-1]
+        content = old.content if event.content is None else event.content
+        for message in reversed(self.session.history):
+            for index, block in enumerate(message.content):
+                if block is old:
+                    new = replace(old, status=event.status or old.status, content=content)
+                    self._swap(message, index, new)
+                    return
+
+    def on_data(self, event: e.Emitted) -> None:
+        run = self.run or self._start_run(self._run_id(event), event)
+        said = (m for m in reversed(run.history) if m.origin == "model" and m.counts)
+        if (message := next(said, None)) is None:
+            run.data.append(Datum(event.tool, event.payload))
+            return
+        last = message.content[-1] if message.content else None
+        length = len(last.text) if type(last) is Text else 0
+        run.data.append(Datum(event.tool, event.payload, message.id, len(message.content), length))
+
+    def on_rewrite(self, event: e.Rewritten) -> None:
+        self.reply = None
+        for fault in rewrite(self, event):
+            self._complain(fault)
+
+    def on_taint(self, event: e.Tainted) -> None:
+        self._taint(event.taint)
+        now = self.session.convo.taint
+        for call in self._unvouched or ():
+            # A flag that is still off was off at the call. For one that is on, nobody knows.
+            call.taint = replace(
+                call.taint,
+                private=call.taint.private if now.private is not False else False,
+                untrusted=call.taint.untrusted if now.untrusted is not False else False,
+            )
+        self._unvouched = None
+        self._checkpoint()
+
+    def on_totals(self, event: e.Totalled) -> None:
+        self.session.totals = event.totals
+
+    def on_problem(self, event: e.Problem) -> None:
+        if event.lost:
+            self._taint(UNKNOWN)
+            self.session.incomplete = True
+            if self.run:
+                self.run.incomplete = True
+        thread: Thread | None = self
+        while thread:
+            thread.session.problems.append(event)
+            thread = thread.parent
+
+    def extend(self, message: str, index: int, text: str) -> None:
+        block = self._block(message, index)
+        if isinstance(block, Text | Reasoning):
+            self._swap(self.messages[message], index, replace(block, text=block.text + text))
+        elif block is not None:
+            self._complain(f"block {index} of message {message} holds no text to extend")
+
+    def touch(self, event: e.Event, token: bool = False) -> None:
+        """Note that the run was at work at this time. Clocks in logs can run backwards."""
+        run, time = self.run, event.time
+        if run and time and not run.over:
+            if run.last_active_at is None or time > run.last_active_at:
+                run.last_active_at = time
+            if token and run.first_token_at is None:
+                run.first_token_at = time
+
+    def remember(self, message: Message) -> None:
+        """Put a new message in the history."""
+        message.config = self.config
+        self.messages[message.id] = message
+        self.session.history.append(message)
+        if self.run and message.standing != "inherited":
+            message.run = self.run.id
+            self.run.history.append(message)
+
+    def add(self, message: Message) -> None:
+        """Put a new message in the history and at the end of the convo."""
+        self.remember(message)
+        convo = self.session.convo.messages
+        self.before[message.id] = convo[-1] if convo else None
+        convo.append(message)
+        if message.origin != "harness":
+            self.reply = None
+
+    def run_of(self, message: Message) -> Run | None:
+        return self._runs.get(message.run)
+
+    def _prompt(self, event: e.Said) -> None:
+        run = self.run
+        if run is None or run.over or run.prompt or any(not a.aside for a in run.attempts):
+            run = self._start_run(self._run_id(event), event)
+        run.prompt = self._say(event)
+
+    def _say(self, event: e.Said) -> Message:
+        message = Message(event.id, event.role, event.origin, [], event.time, event.standing)
+        message.extra = event.extra
+        if event.sent == [] or event.standing == "withdrawn":
+            self.remember(message)
+            self._append(message, event.content)
+            return message
+        self.add(message)
+        self._append(message, event.content)
+        if event.sent is not None:
+            sent = [block for index, block in enumerate(event.content) if index in event.sent]
+            copy = self.edited[message.id] = replace(message, content=sent)
+            self.session.convo.messages[-1] = copy
+        if event.origin != "harness" and event.standing != "inherited":
+            self.touch(event)
+        return message
+
+    def _attempt(self, event: e.Responded) -> Attempt:
+        attempt = self.attempts[event.id] = Attempt(event.id, event.time)
+        attempt.aside, attempt.inherited = event.aside, event.standing == "inherited"
+        if not event.aside:
+            asked = self.config or self.session.meta
+            attempt.model, attempt.provider = asked.model, asked.provider
+        self.session.attempts.append(attempt)
+        if not attempt.inherited:
+            if not event.aside:
+                self._resume_run(event)
+            if self.run:
+                self.run.attempts.append(attempt)
+        return attempt
+
+    def _resume_run(self, event: e.Event) -> None:
+        """The model is at work, so there is a run, even if nobody prompted it."""
+        run = self.run
+        if run is None or (run.end and run.end.status):
+            self._start_run(self._run_id(event), event)
+        else:
+            run.end, run.over, run.rolled_back = None, False, False
+
+    def _start_run(self, id: str, event: e.Event) -> Run:
+        if self.run:
+            self.run.over = True
+            if not self.session.meta.checkpointed:
+                self._checkpoint()
+        run = self.run = self._runs[id] = Run(self.session.meta, id=id)
+        run.taint = self.session.convo.taint
+        run.started_at = run.last_active_at = event.time
+        self.session.runs.append(run)
+        return run
+
+    def _run_id(self, first: e.Event) -> str:
+        """A UUID, which chat clients demand, that is the same at every reading."""
+        name = f"{self.session.meta.id}/{getattr(first, 'id', '')}"
+        h = sha1(name.encode(), usedforsecurity=False).hexdigest()
+        return f"{h[:8]}-{h[8:12]}-5{h[13:16]}-8{h[17:20]}-{h[20:32]}"
+
+    def _append(self, message: Message, blocks: list[Block]) -> None:
+        message.content += blocks
+        if self.edited and (copy := self.edited.get(message.id)):
+            copy.content += blocks
+        for block in blocks:
+            if type(block) is ToolCall:
+                self._call(message, block)
+            elif type(block) is ToolResult:
+                self._answer(block)
+            elif type(block) is Media and message.role == "user":
+                self._read(PRIVATE, None)
+
+    def _call(self, message: Message, block: ToolCall) -> None:
+        spec = self._specs.get(block.name)
+        taint = self.session.convo.taint
+        call = Call(block, self.profile(block), taint, spec is not None and spec.emit, [])
+        if self._unvouched is not None:
+            call.taint = taint.merge(UNKNOWN)
+            self._unvouched.append(call)
+        twins = self.calls.get(block.id)
+        if twins and any(other is twins[0] for other in message.calls):
+            twins.append(call)
+        else:
+            self.calls[block.id] = [call]
+        message.calls.append(call)
+
+    def profile(self, block: ToolCall) -> tools.Profile:
+        """What the config declares of this call's tool, or else what can be inferred."""
+        spec = self._specs.get(block.name)
+        if spec is None:
+            return tools.infer(block.name, block.input, block.kind)
+        guess = tools.infer(block.name, block.input, spec.kind or block.kind)
+        can = tools.Capabilities() if spec.emit else spec.capabilities
+        return guess if can is None else tools.declared(guess.kind, can)
+
+    def _answer(self, result: ToolResult) -> None:
+        taint = result.trust or UNKNOWN
+        if twins := self.calls.get(result.call):
+            call = twins.pop(0) if len(twins) > 1 else twins[0]
+            call.results.append(result)
+            taint = result.trust or call.profile.taint
+        if result.status != "denied":
+            self._read(taint, result.call)
+
+    def _read(self, taint: Taint, cause: str | None) -> None:
+        if not self.session.meta.checkpointed:
+            self._taint(taint, cause)
+        elif self._unvouched is None:
+            self._unvouched = []
+
+    def _taint(self, taint: Taint, cause: str | None = None) -> None:
+        convo = self.session.convo
+        merged = convo.taint.merge(taint, cause)
+        if merged is not convo.taint:
+            convo.taint = merged
+            if self.run:
+                self.run.taint = merged
+            if self.parent:
+                # What a subagent read can come back in its answer.
+                self.parent._taint(merged)
+
+    def _checkpoint(self) -> None:
+        convo = self.session.convo
+        self.session.checkpoints.append((len(convo.messages), convo.taint))
+
+    def _withdraw(self, message: Message) -> None:
+        """Take back one attempt. It is not a rewrite: what came before it is as it was."""
+        message.standing = "withdrawn"
+        convo = self.session.convo.messages
+        for index in range(len(convo) - 1, -1, -1):
+            if convo[index].id == message.id:
+                del convo[index]
+                positions = self.session.config_positions
+                positions[:] = [at - (at > index) for at in positions]
+                return
+
+    def _block(self, message: str, index: int) -> Block | None:
+        found = self.messages.get(message)
+        if found and 0 <= index < len(found.content):
+            return found.content[index]
+        self._complain(f"message {message} has no block {index} to amend")
+        return None
+
+    def _swap(self, message: Message, index: int, new: Block) -> None:
+        old, message.content[index] = message.content[index], new
+        if copy := self.edited.get(message.id):
+            copy.content = [new if block is old else block for block in copy.content]
+        if type(old) is ToolCall:
+            for call in message.calls:
+                if call.block is old and type(new) is ToolCall:
+                    call.block, call.profile = new, self.profile(new)
+            # A call that became something else was withdrawn by its provider.
+            message.calls[:] = [
+                call for call in message.calls if call.block is not old or old is new
+            ]
+        elif type(new) is ToolCall:
+            message.content[index] = old
+            self._complain(f"block {index} of message {message.id} cannot become a tool call")
+        elif type(old) is ToolResult and type(new) is ToolResult:
+            for call in self.calls.get(old.call, ()):
+                call.results = [new if result is old else result for result in call.results]
+
+    def _complain(self, message: str) -> None:
+        self.on_problem(e.Problem("damaged", message))
+
+
+HANDLERS: dict[type, Callable[[Thread, Any], None]] = {
+    e.Header: Thread.on_header,
+    e.Configured: Thread.on_config,
+    e.RunStarted: Thread.on_run_start,
+    e.RunEnded: Thread.on_run_end,
+    e.Said: Thread.on_message,
+    e.Responded: Thread.on_response,
+    e.Amended: Thread.on_amend,
+    e.Returned: Thread.on_result,
+    e.ResultAmended: Thread.on_amend_result,
+    e.Emitted: Thread.on_data,
+    e.Rewritten: Thread.on_rewrite,
+    e.Tainted: Thread.on_taint,
+    e.Totalled: Thread.on_totals,
+    e.Exchanged: lambda thread, event: None,
+    e.Problem: Thread.on_problem,
+}
