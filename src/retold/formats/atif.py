@@ -1,0 +1,317 @@
+"""ATIF trajectories, v1.0 to v1.8. An invalid one opens too, with each fault as a problem."""
+
+from builtins import id as builtin_id
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import Unreadable
+from retold.formats.source import Source
+from retold.model import atif, atif_reading
+from retold.model import events as e
+from retold.model.blocks import Block, Media, Part, Reasoning, Status, Text, ToolCall, ToolResult
+from retold.model.config import Config, ToolSpec
+from retold.model.taint import CLEAN, Taint
+from retold.model.tools import Kind
+from retold.model.usage import Totals, Usage
+from retold.model.value import Json, moment
+
+_CACHE_WRITES = "cache_creation_input_tokens"
+
+
+def claims(document: Any) -> bool:
+    return (
+        isinstance(document, dict)
+        and isinstance(document.get("steps"), list)
+        and ("schema_version" in document or isinstance(document.get("agent"), dict))
+    )
+
+
+def events(source: Source) -> Iterator[e.Event]:
+    try:
+        trajectory, faults = atif_reading.read(source.document)
+    except Unreadable as error:
+        raise Unreadable(f"{source.name}: {error}") from None
+    yield from events_of(trajectory, source.path.name.partition(".json")[0])
+    for fault in faults:
+        yield e.Problem("repaired", fault, source.name)
+
+
+def events_of(trajectory: atif.Trajectory, name: str) -> Iterator[e.Event]:
+    id = trajectory.session_id or trajectory.trajectory_id or name
+    return _Reader(trajectory, id, None, {id}).read()
+
+
+class _Reader:
+    def __init__(
+        self, trajectory: atif.Trajectory, id: str, parent: e.Parent | None, taken: set[str]
+    ) -> None:
+        self.trajectory, self.id, self.parent, self.taken = trajectory, id, parent, taken
+        self.children = list(trajectory.subagent_trajectories or ())
+        self.config = Config(trajectory.agent.model_name, tool_specs=_specs(trajectory.agent))
+        self.answers: dict[int, list[str]] = {}
+        """The calls that each result belongs to."""
+        for _, call, results in atif.joined_calls(trajectory.steps):
+            for result in results:
+                self.answers.setdefault(builtin_id(result), []).append(call.tool_call_id)
+
+    def read(self) -> Iterator[e.Event]:
+        subagent = self.id if self.parent else None
+        for event in self._events():
+            yield event if event.subagent else replace(event, subagent=subagent)
+
+    def _events(self) -> Iterator[e.Event]:
+        trajectory = self.trajectory
+        yield e.header(self._meta())
+        steps = [step for step in trajectory.steps if not atif.marker(step.extra).get("filler")]
+        if steps and atif.marker(steps[0].extra).get("prompt"):
+            self.config = replace(self.config, system_prompt=atif.text_of(steps.pop(0).message))
+        if self.config != Config():
+            yield e.Configured(self.config)
+        for number, step in enumerate(steps, 1):
+            time = moment(step.timestamp)
+            for event in self._step(step, f"step-{number}"):
+                yield event if event.subagent else replace(event, time=time)
+        while self.children:
+            yield from self._subagent(self.children[0], None)
+        yield from _noted(atif.marker(trajectory.extra))
+        if stated := trajectory.final_metrics:
+            # A cost that retold marked as partial is worked out again, and marked again.
+            partial = atif.marker(trajectory.extra).get("unpriced")
+            totals = Totals(
+                _count(stated.total_prompt_tokens),
+                _count(stated.total_completion_tokens),
+                _count(stated.total_cached_tokens),
+                atif.count_in(stated.extra, _CACHE_WRITES),
+                atif.reasoning_tokens(stated.extra),
+                None if partial else stated.total_cost_usd or None,
+            )
+            yield e.Totalled(totals)
+
+    def _meta(self) -> e.Meta:
+        trajectory, agent = self.trajectory, self.trajectory.agent
+        kept = _kept(
+            trajectory_id=trajectory.trajectory_id,
+            notes=trajectory.notes,
+            continued_trajectory_ref=trajectory.continued_trajectory_ref,
+            extra=_foreign(trajectory.extra),
+            agent=agent.extra,
+            final_metrics=trajectory.final_metrics and trajectory.final_metrics.extra,
+        )
+        times = (moment(step.timestamp) for step in trajectory.steps)
+        created = next(filter(None, times), None)
+        return e.Meta(
+            self.id,
+            agent.name,
+            agent.version,
+            None,
+            created,
+            model=agent.model_name,
+            parent=self.parent,
+            extra=kept,
+        )
+
+    def _step(self, step: atif.Step, id: str) -> Iterator[e.Event]:
+        standing: e.Standing = "inherited" if step.is_copied_context else "current"
+        context = (step.extra or {}).get("context_management")
+        if step.source == "agent":
+            yield from self._turn(step, id, standing)
+        elif isinstance(context, dict) and context.get("boundary") == "replace":
+            yield e.Rewritten("summarising", back_to="")
+            summary = [part for result in step.results for part in _parts(result.content)]
+            yield e.Said(id, [*summary] or [*_parts(step.message)], "user", "summary", standing)
+            return
+        else:
+            person = step.source == "user"
+            yield e.Said(
+                id,
+                [*_parts(step.message)],
+                "user" if person else "system",
+                "person" if person else "harness",
+                standing,
+                steering=bool(atif.marker(step.extra).get("steering")),
+                extra=_kept(extra=_foreign(step.extra)),
+            )
+            if step.tool_calls or step.metrics:
+                # Only an agent step may hold these, so they get one that made no model call.
+                dispatch = atif.Step(0, "agent", "", tool_calls=step.tool_calls, llm_call_count=0)
+                yield from self._turn(
+                    replace(dispatch, metrics=step.metrics), f"{id}.calls", standing
+                )
+        for index, result in enumerate(step.results):
+            yield from self._result(result, f"{id}.{index}", standing)
+
+    def _turn(self, step: atif.Step, id: str, standing: e.Standing) -> Iterator[e.Event]:
+        model = step.model_name or self.trajectory.agent.model_name
+        if model != self.config.model:
+            self.config = replace(self.config, model=model)
+            yield e.Configured(self.config)
+        content: list[Block] = [Reasoning(step.reasoning_content)] if step.reasoning_content else []
+        content += [*_parts(step.message), *map(_call, step.tool_calls or ())]
+        metrics = step.metrics or atif.Metrics()
+        kept = _kept(
+            extra=_foreign(step.extra),
+            llm_call_count=None if (step.llm_call_count or 0) < 0 else step.llm_call_count,
+            reasoning_effort=step.reasoning_effort,
+            metrics=msgspec.to_builtins(
+                replace(metrics, prompt_tokens=None, completion_tokens=None, cached_tokens=None)
+            )
+            or None,
+        )
+        if step.llm_call_count == 0 and step.metrics is None:
+            yield e.Said(id, content, "assistant", "model", standing, extra=kept)
+            return
+        error = atif.marker(step.extra).get("error")
+        yield e.Responded(
+            id, content, usage=_usage(metrics), stop="unknown", standing=standing, extra=kept
+        )
+        if error is not None:
+            yield e.Responded(id, error=str(error))
+
+    def _result(self, result: atif.Result, id: str, standing: e.Standing) -> Iterator[e.Event]:
+        calls: list[str | None] = [*self.answers.get(builtin_id(result), ())] or [
+            result.source_call_id
+        ]
+        outside = []
+        for ref in result.subagent_trajectory_ref or ():
+            child = next(
+                (
+                    c
+                    for c in self.children
+                    if ref.trajectory_id and c.trajectory_id == ref.trajectory_id
+                ),
+                None,
+            )
+            if child:
+                yield from self._subagent(child, calls[0])
+            elif ref.trajectory_id or ref.trajectory_path:
+                outside.append(msgspec.to_builtins(ref))
+        status = atif.marker(result.extra).get("status", "ok")
+        if status not in get_args(Status):
+            return
+        content = result.content if isinstance(result.content, str) else _parts(result.content)
+        kept = _kept(extra=_foreign(result.extra), refs=outside or None)
+        for index, call in enumerate(calls):
+            yield e.Returned(
+                f"{id}.{index}", ToolResult(call, content, status, extra=kept), standing
+            )
+
+    def _subagent(self, child: atif.Trajectory, call: str | None) -> Iterator[e.Event]:
+        self.children = [other for other in self.children if other is not child]
+        id = child.trajectory_id or "subagent"
+        if id in self.taken:
+            id = f"{id}-{len(self.taken)}"
+        self.taken.add(id)
+        yield from _Reader(child, id, e.Parent(self.id, call), self.taken).read()
+
+
+class _Noted(msgspec.Struct):
+    withdrawn_calls: list[atif.ToolCall] = []
+    taint: Taint = CLEAN
+    error: str | None = None
+    infra: bool = False
+    incomplete: bool = False
+
+
+def _noted(marker: Json) -> Iterator[e.Event]:
+    """What retold put beside the steps when it wrote this file."""
+    if not marker:
+        return
+    try:
+        noted = msgspec.convert(marker, _Noted)
+    except msgspec.ValidationError as error:
+        yield e.Problem("damaged", f"extra.retold cannot be read: {error}", lost=True)
+        return
+    if noted.withdrawn_calls:
+        yield e.Said(
+            "withdrawn", [*map(_call, noted.withdrawn_calls)], "assistant", "model", "withdrawn"
+        )
+    yield e.Tainted(noted.taint)
+    if noted.incomplete:
+        yield e.Problem(
+            "missing", "the log that this was exported from had lost records", lost=True
+        )
+    if noted.error is not None:
+        yield e.RunEnded("failed", noted.error, "infra" if noted.infra else "subject")
+
+
+def _call(call: atif.ToolCall) -> ToolCall:
+    noted, arguments = atif.marker(call.extra), call.arguments
+    if noted.get("wrapped") and isinstance(arguments, dict):
+        arguments = arguments.get("input")
+    kind = noted.get("kind") if noted.get("kind") in get_args(Kind) else None
+    raw = arguments if isinstance(arguments, str) else None
+    extra = _kept(extra=_foreign(call.extra))
+    return ToolCall(
+        call.tool_call_id,
+        call.function_name,
+        arguments if raw is None else None,
+        raw,
+        kind,
+        extra=extra,
+    )
+
+
+def _parts(content: atif.Content | None) -> list[Part]:
+    if not isinstance(content, list):
+        return [Text(content)] if content else []
+    parts: list[Part] = []
+    for part in content:
+        if part.source:
+            _, inline, data = part.source.path.partition(";base64,")
+            held = inline and part.source.path.startswith("data:")
+            parts.append(
+                Media(part.source.media_type, data)
+                if held
+                else Media(part.source.media_type, uri=part.source.path)
+            )
+        if part.text is not None:
+            # ATIF joins text parts with a newline, and a model's blocks are joined with nothing.
+            last = parts.pop() if parts and type(parts[-1]) is Text else None
+            parts.append(Text(f"{last.text}\n{part.text}" if type(last) is Text else part.text))
+    return parts
+
+
+def _usage(metrics: atif.Metrics) -> Usage | None:
+    if (metrics.prompt_tokens, metrics.completion_tokens, metrics.cost_usd) == (None, None, None):
+        return None
+    return Usage(
+        _count(metrics.prompt_tokens) or 0,
+        _count(metrics.completion_tokens) or 0,
+        _count(metrics.cached_tokens) or 0,
+        atif.count_in(metrics.extra, _CACHE_WRITES) or 0,
+        reasoning_tokens=atif.reasoning_tokens(metrics.extra) or 0,
+        cost_usd=metrics.cost_usd,
+    )
+
+
+def _count(stated: int | None) -> int | None:
+    return None if stated is None else max(0, stated)
+
+
+def _specs(agent: atif.Agent) -> tuple[ToolSpec, ...]:
+    specs = []
+    for definition in agent.tool_definitions or ():
+        function = definition.get("function", definition)
+        if isinstance(function, dict) and isinstance(name := function.get("name"), str):
+            text, schema = function.get("description"), function.get("parameters")
+            specs.append(
+                ToolSpec(
+                    name,
+                    text if isinstance(text, str) else None,
+                    schema if isinstance(schema, dict) else None,
+                )
+            )
+    return tuple(specs)
+
+
+def _foreign(extra: Json | None) -> Json | None:
+    return {key: value for key, value in (extra or {}).items() if key != "retold"} or None
+
+
+def _kept(**fields: Any) -> Json | None:
+    """What the history has no field for, to be put back by an ATIF export."""
+    kept = {name: value for name, value in fields.items() if value is not None}
+    return {"atif": kept} if kept else None

@@ -1,0 +1,191 @@
+"""The shape of Claude Code's lines. Only what is named here is decoded, which keeps it fast."""
+
+from typing import Any
+
+import msgspec
+
+from retold.formats.source import LineDecoder
+from retold.model.blocks import Block, Media, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from retold.model.usage import Usage
+from retold.model.value import Json
+
+TREE = frozenset({"user", "assistant", "system", "attachment", "progress"})
+TITLES = ("summary", "ai-title", "custom-title")
+"""From the weakest to the strongest."""
+BOOKKEEPING = frozenset(
+    {
+        *("file-history-snapshot", "queue-operation", "permission-mode", "mode", "last-prompt"),
+        *("atis-latch", "agent-name", "agent-color", "agent-setting", "tag", "pr-link"),
+        *("attribution-snapshot", "worktree-state", "task-summary"),
+    }
+)
+_DENIALS = (
+    "The user doesn't want to proceed with this tool use",
+    "The user doesn't want to take this action",
+    "Permission to use ",
+    "Permission for this action has been denied",
+)
+
+
+class Shape(msgspec.Struct, gc=False, omit_defaults=True):
+    pass
+
+
+class WireBlock(Shape):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+    source: Any = None
+
+
+class CacheWrites(Shape):
+    ephemeral_1h_input_tokens: int | None = None
+
+
+class ServerTools(Shape):
+    web_search_requests: int | None = None
+
+
+class WireUsage(Shape):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cache_creation: CacheWrites | None = None
+    server_tool_use: ServerTools | None = None
+
+    def usage(self, lower_bound: bool) -> Usage:
+        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
+        return Usage(
+            (self.input_tokens or 0) + read + written,
+            self.output_tokens or 0,
+            read,
+            written,
+            (self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens) or 0,
+            0,
+            (self.server_tool_use and self.server_tool_use.web_search_requests) or 0,
+            None,
+            lower_bound,
+        )
+
+
+class WireMessage(Shape):
+    content: str | list[WireBlock] = ""
+    id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    usage: WireUsage | None = None
+
+
+class Delegation(Shape, rename="camel"):
+    agent_id: Any = None
+
+
+class Attachment(Shape, rename="camel"):
+    type: Any = None
+    prompt: Any = None
+    command_mode: Any = None
+
+
+class Line(Shape, rename="camel"):
+    type: str
+    uuid: str | None = None
+    parent_uuid: str | None = None
+    session_id: str | None = None
+    timestamp: Any = None
+    cwd: str | None = None
+    version: str | None = None
+    git_branch: str | None = None
+    is_sidechain: bool | None = None
+    agent_id: str | None = None
+    message: WireMessage | str | None = None
+    request_id: str | None = None
+    is_meta: bool | None = None
+    is_compact_summary: bool | None = None
+    is_api_error_message: bool | None = None
+    forked_from: Any = None
+    permission_mode: str | None = None
+    effort: Any = None
+    tool_use_result: Delegation | str | list[Any] | float | bool | None = None
+    data: Delegation | str | list[Any] | None = None
+    parent_tool_use_id: str | None = msgspec.field(default=None, name="parentToolUseID")
+    attachment: Attachment | None = None
+    subtype: str | None = None
+    error: Any = None
+    summary: Any = None
+    ai_title: str | None = None
+    custom_title: str | None = None
+
+
+def claims(record: Json) -> bool:
+    """Progress lines nest copies of messages, but those lack the keys asked for here."""
+    kind = record.get("type")
+    if not isinstance(kind, str):
+        return False
+    if kind in TREE:
+        return "parentUuid" in record or ("sessionId" in record and "uuid" in record)
+    keys = ("sessionId", "leafUuid", "messageId")
+    return (kind in BOOKKEEPING or kind in TITLES) and any(key in record for key in keys)
+
+
+LINES = LineDecoder[Line](Line, claims)
+
+
+def blocks_of(content: str | list[WireBlock], line: bytes) -> list[Block]:
+    if isinstance(content, str):
+        return [Text(content)]
+    blocks: list[Block] = []
+    for block in content:
+        kind = block.type
+        if kind == "tool_result":
+            blocks.append(_result(block))
+        elif kind == "tool_use" and block.name is not None:
+            blocks.append(ToolCall(block.id or "", block.name, block.input))
+        elif kind == "text":
+            blocks.append(Text(block.text or ""))
+        elif kind == "thinking":
+            blocks.append(Reasoning(block.thinking or "", block.signature, "anthropic"))
+        else:
+            # Rare, so it is cheaper to decode this line again than to keep every block whole.
+            blocks.append(_rare(msgspec.json.decode(line)["message"]["content"][len(blocks)]))
+    return blocks
+
+
+def parts_of(content: Any) -> list[Part]:
+    return [_part(part) for part in (content if isinstance(content, list) else [content])]
+
+
+def _result(block: WireBlock) -> ToolResult:
+    content = block.content
+    result = ToolResult(
+        block.tool_use_id, content if type(content) is str else parts_of(content or [])
+    )
+    if not block.is_error:
+        return result
+    denied = result.text.startswith(_DENIALS)
+    return ToolResult(result.call, result.content, "denied" if denied else "error")
+
+
+def _rare(block: Json) -> Block:
+    match block:
+        case {"type": "server_tool_use" | "mcp_tool_use", "id": str(id), "name": str(name)}:
+            return ToolCall(id, name, block.get("input"), server=True)
+        case {"type": str(kind), "tool_use_id": str(id)} if kind.endswith("_tool_result"):
+            return ToolResult(id, parts_of(block.get("content") or []))
+    return _part(block)
+
+
+def _part(part: Any) -> Part:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return Text(text)
+        case {"source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+            return Media(kind, data)
+    return Opaque("anthropic", part)

@@ -1,0 +1,146 @@
+"""retold's own log: one event a line, each with a sequence number."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import Unreadable
+from retold.formats.source import LineDecoder, Misfit, Source, not_understood
+from retold.model.events import VERSION, Event, Header, Problem, RunEnded, RunStarted
+from retold.model.value import Json
+from retold.session.fold import Fold
+
+_TYPES = [event.__struct_config__.tag for event in get_args(Event)]
+_encode = msgspec.json.Encoder().encode
+
+
+def claims(record: Json) -> bool:
+    return record.get("format") == "retold" or (
+        type(record.get("seq")) is int and record.get("type") in _TYPES
+    )
+
+
+_LINES = LineDecoder[Event](Event, claims)
+
+
+def line_of(event: Event) -> bytes:
+    return _encode(event) + b"\n"
+
+
+def lines_of(events: Iterable[Event]) -> Iterator[bytes]:
+    """A whole log for these events, each stamped with its number and its run."""
+    folding = Fold()
+    for seq, event in enumerate(events, 1):
+        folding.feed(event)
+        run = folding.run_of(event.subagent)
+        yield line_of(replace(event, seq=seq, run=run.id if run else None))
+
+
+def events(source: Source) -> Iterator[Event]:
+    reader = Reader(source.name)
+    for number, _, record in source.records(_LINES):
+        yield from reader.take(record, number)
+    if not reader.has_header:
+        raise Unreadable(f"{source.name}: a retold log whose header line is missing or damaged")
+    if reader.open_runs and not has_writer(source.path):
+        yield from reader.interruptions()
+
+
+class Reader:
+    """Checks a log's records one at a time, so that it can follow a file that is growing."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.seq = 0
+        self.has_header = False
+        self.open_runs: dict[str | None, str] = {}
+        """The run that has begun and not ended, for the session and for each subagent."""
+        self._excused = 0
+
+    def read(self, line: bytes, number: int) -> Iterator[Event]:
+        try:
+            found: Iterable[Event | Misfit | Problem] = [_LINES.decode(line)]
+        except (ValueError, RecursionError):
+            found = (record for _, record in _LINES.salvage(line, self.file, number))
+        for record in found:
+            yield from self.take(record, number)
+
+    def take(self, record: Event | Misfit, number: int) -> Iterator[Event]:
+        event = self._misfit(record, number) if isinstance(record, Misfit) else record
+        if event.seq == 0 and type(event) is Problem:
+            # The number that a damaged line held is no news when it turns out to be missing.
+            self._excused += event.lost
+        elif event.seq:
+            if event.seq <= self.seq:
+                yield Problem(
+                    "damaged", f"event {event.seq} comes again; skipped", self.file, number
+                )
+                return
+            if (missing := event.seq - self.seq - 1) > self._excused:
+                message = f"events are missing before this line: {missing}"
+                yield Problem("missing", message, self.file, number, lost=True)
+            self.seq, self._excused = event.seq, 0
+        if type(event) is Header:
+            self._check_version(event.version)
+            self.has_header = True
+        elif type(event) is RunStarted:
+            self.open_runs[event.subagent] = event.id
+        elif type(event) is RunEnded:
+            self.open_runs.pop(event.subagent, None)
+        yield event
+
+    def interruptions(self) -> list[RunEnded]:
+        """The ends of the runs that a dead writer left open."""
+        error = "the run was interrupted: its recorder stopped before it ended"
+        return [
+            RunEnded("interrupted", error, stop_cause="interrupted", run=run, subagent=subagent)
+            for subagent, run in reversed(self.open_runs.items())
+        ]
+
+    def _misfit(self, record: Misfit, number: int) -> Problem:
+        fields = record.value if isinstance(record.value, dict) else {}
+        if fields.get("format") == "retold":
+            self._check_version(fields.get("version"))
+        kind, seq = fields.get("type"), fields.get("seq")
+        problem = not_understood(record, kind if kind in _TYPES else None, self.file, number)
+        return replace(problem, lost=kind in _TYPES, seq=seq if type(seq) is int else 0)
+
+    def _check_version(self, version: Any) -> None:
+        if str(version).partition(".")[0] != str(VERSION):
+            raise Unreadable(
+                f"{self.file}: this log has format version {version}, and this retold reads "
+                f"version {VERSION}. Upgrade retold to open it."
+            )
+
+
+def lock_path(log: Path) -> Path:
+    """The file that a log's one writer keeps locked."""
+    log = log.resolve()
+    return log.with_name(f".{log.name}.lock")
+
+
+def has_writer(log: Path) -> bool:
+    if not lock_path(log).exists():
+        return False
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(lock_path(log), blocking=False):
+            return False
+    except Timeout:
+        return True
+    except OSError:
+        # A folder that we may not write to: a snapshot or a backup.
+        return False
+
+
+def schema() -> Json:
+    """The JSON Schema of one line."""
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"One line of a retold log, version {VERSION}",
+        **msgspec.json.schema(Event),
+    }

@@ -1,0 +1,338 @@
+"""Sessions of the mecha agent harness.
+
+Its files state taint and outcomes after each run, and write a rewrite as the whole new list.
+A line that mecha's own reader would skip is skipped here too, and reported.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import Unreadable
+from retold.formats.source import LineDecoder, Misfit, Source, not_understood
+from retold.model import events as e
+from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
+from retold.model.config import Config, ToolSpec
+from retold.model.episode import Count, Episode, EpisodeUsage
+from retold.model.taint import Taint
+from retold.model.usage import Usage
+from retold.model.value import Json
+from retold.session.diff import align, edit_between, exact
+
+_KINDS = (
+    "run",
+    "chat",
+    "tui",
+    "web",
+    "voice",
+    "task",
+    "trigger",
+    "frontdoor",
+    "mail",
+    "slack",
+    "test",
+)
+_STOP_CAUSES = (
+    *("completed", "max_turns", "output_token_budget", "cost_budget"),
+    *("interrupted", "loop", "no_output"),
+)
+
+
+class _Meta(msgspec.Struct):
+    id: str
+    created_at: datetime
+    provider: str
+    model: str
+    workspace: str
+    title: str | None = None
+    kind: Any = None
+
+
+class _Config(msgspec.Struct):
+    mecha_version: str = ""
+    provider: str = ""
+    model: str = ""
+    workspace: str = ""
+    system_prompt: str | None = None
+    tools_hash: str | None = None
+    tools: list[str] = []
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    temperature: float | None = None
+    seed: Count | None = None
+    max_output_tokens: Count | None = None
+    max_cost_usd: float | None = None
+    compact_at_tokens: Count | None = None
+    max_tokens: Count = 0
+    max_turns: Count = 0
+    compact_keep_recent: Count = 0
+    thinking: bool = False
+    cache_prompt: bool = False
+    sandbox_network: bool = False
+    permission_mode: Literal["ask", "allow", "read-only"] = "ask"
+    trifecta: Literal["block", "ask", "allow"] = "block"
+    sandbox: str = "none"
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: list[Any]
+    harness: Any = None
+    tool_provenance: Any = None
+
+
+class _Rewrite(msgspec.Struct):
+    messages: list[Any]
+
+
+class _Extend(msgspec.Struct):
+    index: Count
+    blocks: list[Any]
+
+
+class _Taint(msgspec.Struct):
+    private: bool = False
+    untrusted: bool = False
+
+
+class _Summary(msgspec.Struct):
+    usage: EpisodeUsage
+    turns: Count
+
+
+class _Title(msgspec.Struct):
+    title: str
+
+
+def claims(record: Json) -> bool:
+    return record.get("record") in list(_READERS)
+
+
+def events(source: Source) -> Iterator[e.Event]:
+    reader = _Reader()
+    # The header may stand anywhere, but the fold must know at once what kind of log this is.
+    yield e.header(e.Meta("", "mecha", checkpointed=True))
+    for number, _, record in source.records(LineDecoder[Json](Json, claims)):
+        if isinstance(record, e.Problem):
+            yield record
+            continue
+        kind = None if isinstance(record, Misfit) else record.get("record")
+        if isinstance(record, Misfit) or not isinstance(kind, str) or kind not in _READERS:
+            value = record.value if isinstance(record, Misfit) else record
+            yield not_understood(Misfit(value, ""), None, source.name, number)
+            continue
+        try:
+            for event in list(_READERS[kind](reader, record)):
+                yield (
+                    replace(event, file=source.name, line=number)
+                    if type(event) is e.Problem
+                    else event
+                )
+        except msgspec.ValidationError as error:
+            problem = not_understood(Misfit(record, str(error)), kind, source.name, number)
+            yield replace(problem, lost=kind == "taint")
+    if reader.meta is None:
+        raise Unreadable(
+            f"{source.name}: a mecha session with no header: its `meta` line is missing or damaged"
+        )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.meta: e.Meta | None = None
+        self.rename: str | None = None
+        self.convo: list[e.Said] = []
+        self.count = 0
+        self.attempt: str | None = None
+        """Stands for all of a run's requests, whose usage comes as one sum after the run."""
+
+    def on_meta(self, record: Json) -> Iterator[e.Event]:
+        m = msgspec.convert(record, _Meta)
+        self.meta = e.Meta(
+            *(m.id, "mecha", None, m.title, m.created_at, m.workspace, m.provider, m.model),
+            kind=m.kind if m.kind in _KINDS else None,
+            checkpointed=True,
+        )
+        yield from self._header()
+
+    def on_title(self, record: Json) -> Iterator[e.Event]:
+        self.rename = msgspec.convert(record, _Title).title
+        yield from self._header()
+
+    def on_config(self, record: Json) -> Iterator[e.Event]:
+        given = record | msgspec.structs.asdict(msgspec.convert(record, _Config))
+        del given["record"]
+        specs = tuple(map(ToolSpec, given.pop("tools")))
+        shared = {
+            name: given.pop(name)
+            for name in (
+                *("model", "provider", "system_prompt", "effort", "temperature", "seed"),
+                *("max_tokens", "permission_mode", "workspace"),
+            )
+        }
+        version = given.pop("mecha_version")
+        yield e.Configured(
+            Config(**shared, tool_specs=specs, agent_version=version, settings=given)
+        )
+
+    def on_message(self, record: Json) -> Iterator[e.Event]:
+        said = self._said(record)
+        if said.sent is not None:
+            what = "this message" if said.sent == [] else "a block of this message"
+            kind: Any = "damaged" if said.sent == [] else "repaired"
+            yield e.Problem(kind, f"mecha cannot read {what}; it is kept in the history alone")
+        yield from self._add(said)
+
+    def on_extend(self, record: Json) -> Iterator[e.Event]:
+        extend = msgspec.convert(record, _Extend)
+        if extend.index != len(self.convo) - 1:
+            raise msgspec.ValidationError("`index` does not name the last message")
+        last = self.convo[-1]
+        blocks = [block for block in map(_block, extend.blocks) if type(block) is not Opaque]
+        self.convo[-1] = replace(last, content=last.content + blocks)
+        # As a rewrite it drops the checkpoints, which cannot vouch for what was added.
+        yield e.Rewritten("in_place", edit={last.id: self.convo[-1].content})
+
+    def on_rewrite(self, record: Json) -> Iterator[e.Event]:
+        written = msgspec.convert(record, _Rewrite).messages
+        old, new, whole = self.convo, [], True
+        for entry in written:
+            try:
+                said = self._said(entry)
+            except msgspec.ValidationError:
+                whole = False
+                continue
+            whole = whole and said.sent is None
+            if said.sent != []:
+                new.append(_as_sent(said))
+        if written and not new:
+            raise msgspec.ValidationError("none of its messages can be read")
+        if not whole:
+            yield e.Problem(
+                "repaired", "unreadable blocks were left out of a rewrite", record=record
+            )
+
+        kind: e.RewriteKind
+        places: list[int | None]
+        new, added = new[: len(old)], new[len(old) :]
+        if len(new) == len(old):
+            kind = "in_place"
+            places = [n if new[n].role == old[n].role else None for n in range(len(old))]
+        elif all(exact(a) == exact(b) for a, b in zip(old, new, strict=False)):
+            kind, places = "truncating", [*range(len(new))]
+        else:
+            kind, places = "summarising", align(old, new)
+        yield edit_between(old, new, places, kind)
+        self.convo = [
+            said if at is None else replace(said, id=old[at].id)
+            for said, at in zip(new, places, strict=True)
+        ]
+        for said in added:
+            yield from self._add(said)
+
+    def on_taint(self, record: Json) -> Iterator[e.Event]:
+        taint = msgspec.convert(record, _Taint)
+        yield e.Tainted(Taint(taint.private, taint.untrusted))
+
+    def on_summary(self, record: Json) -> Iterator[e.Event]:
+        summary = msgspec.convert(record, _Summary)
+        yield self._spent(summary.usage, summary.turns, None, True)
+
+    def on_outcome(self, record: Json) -> Iterator[e.Event]:
+        cause = record.get("stop_cause")
+        outcome = msgspec.convert(
+            record | {"stop_cause": cause if cause in _STOP_CAUSES else None}, Episode
+        )
+        if "usage" in record:
+            yield self._spent(
+                outcome.usage, outcome.turns, outcome.cost_usd, outcome.usage_complete
+            )
+        yield e.RunEnded("completed", stop_cause=outcome.stop_cause, outcome=outcome)
+
+    def _header(self) -> Iterator[e.Event]:
+        if self.meta is None:
+            return
+        title = self.meta.title or ""
+        prefix = title[: title.index(": ") + 2] if ": " in title else ""
+        renamed = self.rename is not None and self.rename.startswith(prefix)
+        yield e.header(replace(self.meta, title=self.rename) if renamed else self.meta)
+
+    def _spent(
+        self, usage: EpisodeUsage, turns: int, cost: float | None, whole: bool
+    ) -> e.Responded:
+        """A run's summary and its outcome state the same spend, so the later replaces the other."""
+        read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+        counts = Usage(usage.input_tokens + read + written, usage.output_tokens, read, written)
+        counts = replace(counts, cost_usd=cost, lower_bound=not whole)
+        self.attempt = self.attempt or f"spend-{self.count}"
+        return e.Responded(self.attempt, usage=counts, requests=max(1, turns))
+
+    def _add(self, said: e.Said) -> Iterator[e.Event]:
+        yield said
+        if said.sent != []:
+            self.convo.append(_as_sent(said))
+        if said.origin == "person" and not any(type(b) is ToolResult for b in said.content):
+            self.attempt = None
+        elif said.origin == "model" and self.attempt is None:
+            self.attempt = f"spend-{self.count}"
+            yield e.Responded(self.attempt)
+
+    def _said(self, entry: Any) -> e.Said:
+        message = msgspec.convert(entry, _Message)
+        self.count += 1
+        blocks = [_trusted(_block(block), message.tool_provenance) for block in message.content]
+        readable = [index for index, block in enumerate(blocks) if type(block) is not Opaque]
+        said = e.Said(
+            f"m{self.count}", blocks, sent=readable if len(readable) < len(blocks) else None
+        )
+        if message.role == "assistant":
+            return replace(said, role="assistant", origin="harness" if said.sent == [] else "model")
+        if message.role != "user":
+            return replace(said, role="system", origin="harness", sent=[])
+        if message.harness is True or said.sent == []:
+            return replace(said, origin="harness")
+        only_results = blocks and all(type(block) is ToolResult for block in blocks)
+        return replace(said, origin="tool") if only_results else said
+
+
+def _as_sent(said: e.Said) -> e.Said:
+    if said.sent is None:
+        return said
+    return replace(said, content=[said.content[index] for index in said.sent], sent=None)
+
+
+def _block(given: Any) -> Block:
+    match given:
+        case {"type": "text", "text": str(text)}:
+            return Text(text)
+        case {"type": "thinking", "text": str(text)} if isinstance(
+            given.get("signature"), str | None
+        ):
+            return Reasoning(text, given.get("signature"), "anthropic")
+        case {"type": "tool_use", "id": str(id), "name": str(name), "input": arguments}:
+            return ToolCall(id, name, arguments)
+        case {"type": "tool_result", "tool_use_id": str(id), "content": str(text)} if isinstance(
+            failed := given.get("is_error", False), bool
+        ):
+            denied = text.startswith("Denied by the user:")
+            return ToolResult(id, text, "ok" if not failed else "denied" if denied else "error")
+        case {"type": "image", "media_type": str(kind), "data": str(data)} if isinstance(
+            given.get("source"), str | None
+        ):
+            return Media(kind, data, name=given.get("source"))
+    return Opaque("mecha", given)
+
+
+def _trusted(block: Block, provenance: Any) -> Block:
+    if type(block) is ToolResult and isinstance(provenance, dict) and block.call in provenance:
+        return replace(block, trust=Taint(None, provenance[block.call] is not False))
+    return block
+
+
+_READERS = {
+    name.removeprefix("on_"): method
+    for name, method in vars(_Reader).items()
+    if name.startswith("on_")
+}

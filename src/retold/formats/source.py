@@ -1,0 +1,198 @@
+"""A file to be read, and the one reader of JSON lines that every line format uses.
+
+Damage costs only the damaged line. Lines end at the byte 0x0A and nowhere else.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, Any, Generic, TypeVar, cast
+
+import msgspec
+
+from retold.errors import Unreadable
+from retold.model.events import Problem
+from retold.model.value import Json
+
+T = TypeVar("T")
+
+MAX_LINE = 256 * 2**20
+MAX_DOCUMENT = 2**30
+MAX_RATIO = 1000
+"""Of decompressed to compressed size, once past `MAX_LINE`. Real logs stay under 100."""
+_MAX_RESCUE_FAILURES = 1000
+
+Claims = Callable[[Json], bool]
+"""Whether an object is a whole record of one format, and not a piece from inside one."""
+
+
+class Misfit(msgspec.Struct):
+    """Valid JSON that is not of the shape asked for. Only its format knows how bad that is."""
+
+    value: Any
+    cause: str
+
+
+class Source:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = printable_path(path)
+
+    def open(self) -> IO[bytes]:
+        """The file's bytes, decompressed if they are gzip or zstd."""
+        file = self.path.open("rb", buffering=2**18)
+        magic = file.peek(4)[:4]  # type: ignore[attr-defined]
+        if not magic.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
+            return file
+        from retold.formats.compressed import decompressed
+
+        limit = max(MAX_LINE, MAX_RATIO * self.path.stat().st_size)
+        return decompressed(file, magic, limit, self.name)
+
+    @cached_property
+    def document(self) -> Any:
+        """The whole file as one JSON value."""
+        data = bytearray()
+        with self.open() as file:
+            while chunk := file.read(2**20):
+                data += chunk
+                if len(data) > MAX_DOCUMENT:
+                    raise Unreadable(f"{self.name}: one JSON document may be at most 1 GiB")
+        try:
+            return loads(data.decode("utf-8-sig"))
+        except RecursionError:
+            raise Unreadable(f"{self.name}: the JSON is nested too deeply to read") from None
+        except json.JSONDecodeError as error:
+            raise Unreadable(
+                f"{self.name}:{error.lineno}: not valid JSON ({error.msg}). "
+                "If the file was cut short, export it again."
+            ) from None
+        except ValueError as error:
+            raise Unreadable(f"{self.name}: not JSON in UTF-8 ({error})") from None
+
+    def lines(self) -> Iterator[bytes]:
+        """Each line with its newline. One past the limit comes as its first bytes alone."""
+        with self.open() as file:
+            read = partial(file.readline, MAX_LINE)
+            for line in iter(read, b""):
+                if len(line) == MAX_LINE and not line.endswith(b"\n"):
+                    line = TOO_LONG
+                    while (rest := file.readline(2**20)) and not rest.endswith(b"\n"):
+                        pass
+                yield line
+
+    def records(self, lines: "LineDecoder[T]") -> Iterator[tuple[int, bytes, T | Misfit | Problem]]:
+        """Each record with its line's number and its own JSON."""
+        decode, number = lines.decode, 0
+        try:
+            for number, line in enumerate(self.lines(), 1):
+                try:
+                    record = decode(line)
+                except (ValueError, RecursionError):
+                    for text, found in lines.salvage(line, self.name, number):
+                        yield number, text, found
+                else:
+                    yield number, line, record
+        except EOFError as error:
+            message = f"the compressed data is damaged from here on ({error})"
+            yield number + 1, b"", Problem("damaged", message, self.name, number + 1, lost=True)
+
+
+TOO_LONG = b"{ a line past the limit"
+
+
+class LineDecoder(Generic[T]):
+    """Decodes one format's lines, and gets what it can from those that fail."""
+
+    def __init__(self, record: Any, claims: Claims) -> None:
+        self.decode = cast(Callable[[bytes], T], msgspec.json.Decoder(record).decode)
+        self.claims = claims
+
+    def salvage(
+        self, line: bytes, file: str, number: int
+    ) -> Iterator[tuple[bytes, T | Misfit | Problem]]:
+        def problem(message: str, lost: bool = False) -> tuple[bytes, Problem]:
+            return line, Problem("damaged", message, file, number, lost)
+
+        if line is TOO_LONG:
+            yield problem(f"the line is over {MAX_LINE // 2**20} MiB; skipped", lost=True)
+            return
+        text = line.decode("utf-8-sig", errors="replace")
+        if "\0" in text:
+            yield problem("a run of NUL bytes, as a crash leaves behind; skipped")
+        if not (text := text.strip("\0 \t\r\n")):
+            return
+        try:
+            values = [loads(text)]
+        except RecursionError:
+            yield problem("the JSON is nested too deeply; skipped", lost=True)
+            return
+        except ValueError:
+            values, whole = self._rescue(text)
+            if whole:
+                yield problem(f"{len(values)} records share one line; all were read", lost=True)
+            elif values:
+                yield problem("a torn record, with a whole one after it that was read", lost=True)
+            elif text.startswith("{"):
+                yield problem("a torn record; skipped", lost=True)
+            else:
+                yield problem("not JSON; skipped")
+        else:
+            if "\ufffd" in text and text.count("\ufffd") > line.count("\ufffd".encode()):
+                yield (
+                    line,
+                    Problem("repaired", "bytes that are not UTF-8 became U+FFFD", file, number),
+                )
+        for value in values:
+            encoded = msgspec.json.encode(value)
+            try:
+                yield encoded, self.decode(encoded)
+            except (ValueError, RecursionError) as error:
+                yield encoded, Misfit(value, str(error))
+
+    def _rescue(self, text: str) -> tuple[list[Json], bool]:
+        """The whole records in a line that is not JSON, and whether they are all of it."""
+        found, covered, failures = [], 0, 0
+        start = text.find("{")
+        while start >= 0 and failures < _MAX_RESCUE_FAILURES:
+            try:
+                value, end = _decoder.raw_decode(text, start)
+            except (ValueError, RecursionError):
+                end, failures = start + 1, failures + 1
+            else:
+                if self.claims(value) and text[end : end + 1] not in (",", "}", "]"):
+                    found.append(loads(text[start:end]))
+                    covered += end - start
+            start = match.start() if (match := _OBJECT.search(text, end)) else -1
+        return found, covered == len(text)
+
+
+_decoder = json.JSONDecoder()
+_OBJECT = re.compile(r'\{\s*"')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def loads(text: str) -> Any:
+    """JSON as JavaScript and Python write it. A lone surrogate becomes U+FFFD, and NaN null."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        value = json.loads(text, parse_constant=lambda _: None)
+    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+
+
+def printable_path(path: Path) -> str:
+    """A file's name need not be UTF-8, but all that we write must be."""
+    return _SURROGATE.sub("\ufffd", str(path))
+
+
+def not_understood(record: Misfit, kind: object, file: str, line: int) -> Problem:
+    """The problem for a misfit. `kind` is its record type if the format knows that, else None."""
+    if kind is None:
+        return Problem(
+            "unknown", "a record of no known type; skipped", file, line, record=record.value
+        )
+    message = f"a {kind} record that cannot be read ({record.cause}); skipped"
+    return Problem("damaged", message, file, line, record=record.value)
