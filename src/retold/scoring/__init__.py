@@ -1,0 +1,1 @@
+"""Scorers and their verdicts. `retold.scorers` lists the built-in ones."""

@@ -1,0 +1,136 @@
+"""Scorers that hold a figure to a limit. Limits are inclusive, and an unreported figure fails."""
+
+from collections.abc import Callable
+
+from retold.model import atif
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.scoring.builtin import Judge, builtin
+from retold.scoring.score import Score
+
+
+def _within(what: str, limit: float, figure: Callable[[Transcript], float | None]) -> Judge:
+    def judge(_: Sample, t: Transcript) -> Score:
+        value = figure(t)
+        if value is None:
+            return Score.unverifiable(
+                f"expected {what} of at most {limit:,}, but none was reported"
+            )
+        return Score(value <= limit, f"{what}: {round(value, 6):,}, limit {limit:,}")
+
+    return judge
+
+
+def _noted(t: Transcript, key: str) -> object:
+    return atif.marker(t.trajectory.extra).get(key) if t.trajectory else None
+
+
+def _spend_within(what: str, limit: float, figure: Callable[[Transcript], float | None]) -> Judge:
+    within = _within(what, limit, figure)
+
+    def judge(sample: Sample, t: Transcript) -> Score:
+        score = within(sample, t)
+        if score.verified and _noted(t, "lower_bound"):
+            return Score(score.passed, f"{score.reason} (the log gives only a lower bound)")
+        return score
+
+    return judge
+
+
+@builtin
+def tool_calls_within(max: int) -> Judge:
+    """At most this many tool calls."""
+    return _within("tool calls", max, lambda t: t.tool_calls_count or len(t.tool_calls))
+
+
+@builtin
+def turns_within(max: int) -> Judge:
+    """At most this many model turns."""
+    return _within("turns", max, lambda t: t.iterations)
+
+
+@builtin
+def steps_within(max: int) -> Judge:
+    """At most this many steps of any source in the trajectory. Copied ones do not count."""
+
+    def count(t: Transcript) -> int | None:
+        return t.trajectory and sum(not step.is_copied_context for step in t.trajectory.steps)  # type: ignore[return-value]
+
+    return _within("steps", max, count)
+
+
+@builtin
+def tokens_within(max: int) -> Judge:
+    """At most this many input and output tokens together."""
+
+    def total(t: Transcript) -> int | None:
+        return (
+            t.usage.total_tokens
+            if t.reports("input_tokens") or t.reports("output_tokens")
+            else None
+        )
+
+    return _spend_within("tokens", max, total)
+
+
+@builtin
+def output_tokens_within(max: int) -> Judge:
+    """At most this many output tokens, reasoning included."""
+    return _spend_within(
+        "output tokens",
+        max,
+        lambda t: t.usage.output_tokens if t.reports("output_tokens") else None,
+    )
+
+
+@builtin
+def cost_within(max_usd: float) -> Judge:
+    """At most this cost. It fails if any request was to a model with no known price."""
+    # Rounded, so that a sum of cents does not miss its limit by a float's last bit.
+    within = _spend_within(
+        "cost in USD",
+        max_usd,
+        lambda t: round(t.usage.cost_usd, 12) if t.reports("cost_usd") else None,
+    )
+
+    def judge(sample: Sample, t: Transcript) -> Score:
+        score = within(sample, t)
+        if not score.verified and (models := _noted(t, "unpriced")):
+            return Score.unverifiable(f"the cost is unreported: no price is known for {models}")
+        return score
+
+    return judge
+
+
+@builtin
+def latency_within(max_ms: float) -> Judge:
+    """The run took at most this long."""
+    return _within(
+        "duration in ms",
+        max_ms,
+        lambda t: t.timing.duration_ms if t.reports("duration_ms") else None,
+    )
+
+
+@builtin
+def ttft_within(max_ms: float) -> Judge:
+    """The first token came within this time."""
+    return _within("time to first token in ms", max_ms, lambda t: t.timing.time_to_first_token_ms)
+
+
+@builtin
+def metric_within(name: str, max: float) -> Judge:
+    """The custom metric was reported and is at most this."""
+    return _within(name, max, lambda t: t.metric(name))
+
+
+@builtin
+def metric_at_least(name: str, min: float) -> Judge:
+    """The custom metric was reported and is at least this."""
+
+    def judge(_: Sample, t: Transcript) -> Score:
+        if (value := t.metric(name)) is None:
+            return Score.unverifiable(f"expected {name} of at least {min:,}, but none was reported")
+        return Score(value >= min, f"{name}: {value:,}, minimum {min:,}")
+
+    return judge

@@ -1,0 +1,107 @@
+"""What a scorer is, and how what it returns becomes a `Score` and a verdict."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import force_setattr, replace
+
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.model.value import Json, Value
+
+Verdict = Literal["passed", "failed", "na"]
+
+
+class Score(Value, frozen=True):
+    passed: bool = msgspec.field(name="pass")
+    reason: str = ""
+    value: float = -1.0
+    """From 0 to 1. Unless given, it is 1 for a pass and 0 otherwise."""
+    scorer: str = ""
+    na: bool = False
+    """The scorer could not judge. It is neither a pass nor a fail."""
+    verified: bool = True
+    """False where it failed for want of evidence. Then its negation fails too."""
+
+    def __post_init__(self) -> None:
+        if self.value == -1.0:
+            force_setattr(self, "value", 1.0 if self.passed else 0.0)
+
+    @classmethod
+    def graded(cls, value: float, threshold: float = 0.5, reason: str = "") -> "Score":
+        if not math.isfinite(value):
+            return cls.not_applicable(f"the score was {value}")
+        value = min(1.0, max(0.0, float(value)))
+        return cls(value >= threshold, reason or f"{value:g}; {threshold:g} passes", value)
+
+    @classmethod
+    def not_applicable(cls, reason: str) -> "Score":
+        return cls(False, reason, na=True)
+
+    @classmethod
+    def unverifiable(cls, reason: str) -> "Score":
+        return cls(False, reason, verified=False)
+
+    def to_document(self) -> Json:
+        """As Mira writes it."""
+        document = {
+            "scorer": self.scorer,
+            "value": self.value,
+            "pass": self.passed,
+            "reason": self.reason,
+        }
+        return document | {"na": True} if self.na else document
+
+
+Scorer = Callable[[Sample, Transcript], Score | bool | float]
+
+
+def name_of(scorer: Scorer) -> str:
+    named = getattr(scorer, "func", scorer)
+    return getattr(named, "__name__", type(named).__name__)
+
+
+def label_of(scorer: Scorer) -> str:
+    """How to show it to a person: a built-in has its arguments."""
+    return getattr(scorer, "label", None) or name_of(scorer)
+
+
+def apply(scorer: Scorer, sample: Sample, transcript: Transcript) -> Score:
+    """Run one scorer. A fault in it says nothing about the agent, so that is N/A."""
+    try:
+        score = _as_score(scorer(sample, transcript))
+    except Exception as error:
+        score = Score.not_applicable(f"the scorer raised {type(error).__name__}: {error}")
+    return score if score.scorer else replace(score, scorer=name_of(scorer))
+
+
+def grade(
+    transcript: Transcript, scorers: Iterable[Scorer], sample: Sample | None = None
+) -> list[Score]:
+    """One score for each scorer, in order."""
+    sample = sample or Sample("", [])
+    return [apply(scorer, sample, transcript) for scorer in scorers]
+
+
+def verdict(scores: Sequence[Score]) -> Verdict:
+    """A pass needs at least one score that applies, and every such score to pass."""
+    judged = [score.passed for score in scores if not score.na]
+    if scores and not judged:
+        return "na"
+    return "passed" if judged and all(judged) else "failed"
+
+
+def _as_score(result: Any) -> Score:
+    if isinstance(result, Score):
+        if not math.isfinite(result.value):
+            return Score.not_applicable(f"the score was {result.value}")
+        return result if 0 <= result.value <= 1 else replace(result, value=float(result.value > 0))
+    if isinstance(result, bool):
+        return Score(result, f"returned {result}")
+    if hasattr(result, "__float__"):
+        return Score.graded(float(result))
+    return Score.not_applicable(
+        f"the scorer returned {type(result).__name__}, not a Score, bool or number"
+    )
