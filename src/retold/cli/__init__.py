@@ -1,0 +1,74 @@
+"""The command line. A command parses, calls the library once and prints.
+
+Command modules import only click at the top, so that `--help` is instant.
+"""
+
+import io
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from retold.cli.output import BAD_INPUT, warn
+from retold.errors import RetoldError
+
+COMMANDS = ("show", "export", "score")
+"""Each is the function of that name in the module of that name."""
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(import_module(f"retold.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader has seen enough. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+        except RetoldError as error:
+            warn(f"retold: {error}")
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            warn(f"retold: {where}{error.strerror or error}")
+        except RecursionError:
+            warn("retold: the input is nested too deeply to process")
+        ctx.exit(BAD_INPUT)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="retold")
+def cli() -> None:
+    """Record an LLM agent's run once; show it, score it, replay it.
+
+    \b
+    Example:
+      retold show run.jsonl
+
+    \b
+    Exit status: 0 fine, 1 a check failed, 2 bad usage or unreadable input,
+    3 inconclusive.
+    """
+
+
+def main() -> None:
+    from retold.parallel import collect_rarely
+
+    collect_rarely()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    cli(prog_name="retold")

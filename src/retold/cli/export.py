@@ -1,0 +1,94 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from retold.cli.output import BAD_INPUT, print_bytes, progress, warn, warn_of
+from retold.cli.paths import files_of, parse_runs
+from retold.errors import RetoldError
+
+if TYPE_CHECKING:
+    from retold.export import Options
+
+FORMATS = ("transcript", "chat", "session", "atif", "retold", "markdown")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("--to", required=True, type=click.Choice(FORMATS, case_sensitive=False))
+@click.option("-o", "--output", metavar="OUT", help="A file, or a folder for many sessions.")
+@click.option(
+    "--run", "--runs", "runs", metavar="N[-M]", callback=parse_runs, help="Only these runs."
+)
+@click.option(
+    "--redact",
+    metavar="[PATTERN]",
+    multiple=True,
+    is_flag=False,
+    flag_value="",
+    help="Mask known secrets, and matches of PATTERN. Formats for sharing always mask.",
+)
+@click.option("--no-tool-output", is_flag=True, help="Leave out what the tools returned.")
+def export(
+    paths: tuple[str, ...],
+    to: str,
+    output: str | None,
+    runs: range | None,
+    redact: tuple[str, ...],
+    no_tool_output: bool,
+) -> None:
+    """Write sessions in another format.
+
+    \b
+    Examples:
+      retold export run.jsonl --to markdown --run 2-3
+      retold export logs/ --to atif -o trajectories/
+    """
+    from retold.export import Options, masker_for
+
+    options = Options(runs, tuple(filter(None, redact)) if redact else None, not no_tool_output)
+    masker_for(options.redact or ())
+    files = files_of(paths)
+    many = len(files) > 1 or any(Path(path).is_dir() for path in paths)
+    if output and (many or output.endswith(("/", "\\")) or Path(output).is_dir()):
+        _into_folder(files, to, Path(output), options)
+    elif len(files) > 1:
+        raise RetoldError(f"{len(files):,} sessions need a folder: add -o DIR")
+    else:
+        _one(files[0], to, None if output in (None, "-") else Path(str(output)), options)
+
+
+def _one(path: Path, to: str, output: Path | None, options: "Options") -> None:
+    from retold.export import exported
+    from retold.export.files import refuse_to_overwrite
+    from retold.formats import read
+    from retold.home import write_private
+
+    session = read(path)
+    data, notes = exported(session, to, options)
+    if output is None:
+        print_bytes(data)
+    else:
+        refuse_to_overwrite([output], [path])
+        write_private(output, data)
+    warn_of(session.problems)
+    for note in notes:
+        warn(note)
+
+
+def _into_folder(files: list[Path], to: str, folder: Path, options: "Options") -> None:
+    from retold.export.files import export_files
+    from retold.render.words import plural
+
+    results = sorted(progress(export_files(files, to, folder, options), len(files), "Exporting"))
+    done = [result for result in results if result.output]
+    warn_of([result.error for result in results if result.error])
+    warn_of([f"{r.source}: {plural(r.problems, 'problem')}" for r in done if r.problems])
+    warn_of([f"{r.output}: {note}" for r in done for note in r.notes if not note.startswith("0 ")])
+    if not done:
+        raise SystemExit(BAD_INPUT)
+    left = len(results) - len(done)
+    warn(
+        f"wrote {plural(len(done), 'session')} to {folder}"
+        + f"; {plural(left, 'file')} not read" * (left > 0)
+    )

@@ -1,0 +1,45 @@
+"""Results go to stdout; progress and problems go to stderr."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3
+_PROBLEMS_SHOWN = 10
+
+
+def warn(message: object) -> None:
+    from retold.render.inert import inert
+
+    print(inert(str(message)).replace("\n", " "), file=sys.stderr)
+
+
+def warn_of(problems: Sequence[object]) -> None:
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        warn(problem)
+    if len(problems) > _PROBLEMS_SHOWN:
+        warn(f"… and {len(problems) - _PROBLEMS_SHOWN:,} more")
+
+
+def print_json(document: object) -> None:
+    import msgspec
+
+    print_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def print_bytes(data: bytes) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data)
+
+
+def progress(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
+    """Pass the items through, with a bar if a person is watching and there is enough to watch."""
+    if total < 2 or not sys.stderr.isatty():
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import track
+
+    yield from track(items, doing, total, console=Console(stderr=True), transient=True)

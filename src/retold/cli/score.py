@@ -1,0 +1,143 @@
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from retold.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, print_json, progress, warn_of
+from retold.cli.paths import files_of
+from retold.errors import RetoldError
+
+if TYPE_CHECKING:
+    from retold.scoring.logs import Graded
+
+_VERDICTS = {"passed": ("pass", "green"), "failed": ("FAIL", "bold red"), "na": ("n/a", "yellow")}
+
+
+class Score(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from retold import scorers
+
+        with formatter.section("Scorers"):
+            formatter.write_text(", ".join(scorers.__all__))
+
+
+@click.command(cls=Score)
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option(
+    "-c", "--check", "expressions", multiple=True, metavar="EXPR", help="A built-in scorer."
+)
+@click.option(
+    "--checks",
+    "files",
+    multiple=True,
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own scorers.",
+)
+@click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
+def score(
+    paths: tuple[str, ...], expressions: tuple[str, ...], files: tuple[Path, ...], as_json: bool
+) -> None:
+    """Grade sessions against checks.
+
+    \b
+    Examples:
+      retold score run.jsonl --check 'tool_called("lookup")'
+      retold score logs/ --check 'never(kind="shell", matches="rm -rf")'
+    """
+    from retold.scoring.logs import Checks, grade_files, scorers_of
+    from retold.scoring.score import label_of
+
+    if not expressions and not files:
+        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+    checks = Checks(expressions, files)
+    labels = [label_of(scorer) for scorer in scorers_of(checks)]
+    found = files_of(paths)
+    results = sorted(
+        progress(grade_files(found, checks), len(found), "Scoring"), key=lambda r: r.path
+    )
+    errors = [result.error for result in results if result.error]
+    named = [
+        result.error for result in results if result.error and Path(result.path) in map(Path, paths)
+    ]
+    if len(errors) == len(results):
+        raise RetoldError(
+            errors[0]
+            if len(errors) == 1
+            else f"none of {len(errors):,} files can be read; {errors[0]}"
+        )
+
+    counts = Counter[str](result.verdict for result in results)
+    summary = {verdict: counts[verdict] for verdict in ("passed", "failed", "na", "skipped")}
+    if as_json:
+        print_json(
+            {"summary": summary, "checks": labels, "cases": [_case(result) for result in results]}
+        )
+    else:
+        _print(results, labels)
+        print(
+            ", ".join(
+                f"{count:,} {name.replace('na', 'n/a')}"
+                for name, count in summary.items()
+                if count or name == "failed"
+            )
+        )
+    warn_of(errors)
+    warn_of(
+        [
+            f"{result.path}: {result.problems:,} problem(s) in the log"
+            for result in results
+            if result.problems
+        ]
+    )
+    raise SystemExit(
+        FAILED if counts["failed"] else BAD_INPUT if named else INCONCLUSIVE if counts["na"] else 0
+    )
+
+
+def _case(result: "Graded") -> dict[str, object]:
+    return {
+        "path": result.path,
+        "session": result.session,
+        "verdict": result.verdict,
+        "passed": result.verdict == "passed",
+        "scores": [score.to_document() for score in result.scores],
+        "problems": result.problems,
+        "error": result.error,
+    }
+
+
+def _print(results: list["Graded"], labels: list[str]) -> None:
+    """For one session, every score. For many, each score that did not pass, then the counts."""
+    from retold.render.table import print_table
+    from retold.scoring.score import verdict
+
+    graded = [result for result in results if result.scores]
+    if len(graded) == 1:
+        scores = zip(labels, graded[0].scores, strict=True)
+        print_table(
+            ["", "Check", "Reason"],
+            [[_VERDICTS[verdict([s])], label, s.reason] for label, s in scores],
+        )
+    else:
+        if rows := [
+            [_VERDICTS[verdict([s])], result.session or result.path, label, s.reason]
+            for result in graded
+            for label, s in zip(labels, result.scores, strict=True)
+            if not s.passed
+        ]:
+            print_table(["", "Session", "Check", "Reason"], rows)  # type: ignore[arg-type]
+            print()
+        tallies = [
+            Counter[str](verdict([r.scores[at]]) for r in graded) for at in range(len(labels))
+        ]
+        print_table(
+            ["Check", "Passed", "Failed", "N/A"],
+            [
+                [label, *(f"{t[v]:,}" for v in _VERDICTS)]
+                for label, t in zip(labels, tallies, strict=True)
+            ],
+            right=("Passed", "Failed", "N/A"),
+        )
+    print()

@@ -1,0 +1,32 @@
+"""Every test runs with a scratch home and no provider settings, so none can reach a real one."""
+
+import os
+import re
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+INHERITED = re.compile(
+    r"(ANTHROPIC|OPENAI|AZURE|GEMINI|GOOGLE|CLAUDE|CODEX|XDG)_|RETOLD_(?!SAMPLES|HARBOR|TEST_)|(?i:.*_proxy$)"
+)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    for name in list(os.environ):
+        if INHERITED.match(name):
+            monkeypatch.delenv(name)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder))
+    monkeypatch.setenv("RETOLD_HOME", str(folder / "retold"))
+    return folder
