@@ -1,0 +1,1 @@
+"""Recording a live agent: the log's writer, the recorder, and capture of model traffic."""

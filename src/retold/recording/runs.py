@@ -1,0 +1,251 @@
+"""The half of a recorder that deals in events: it keeps each one inside a declared run."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.model import events as e
+from retold.model.blocks import ToolResult
+from retold.model.config import Config, ToolSpec
+from retold.model.taint import CLEAN
+from retold.recording.faults import ending
+from retold.recording.journal import Journal, new_uuid
+from retold.recording.plain import plain_text
+from retold.session.session import Run, Session
+from retold.session.thread import Thread
+
+current: ContextVar["EventRecorder | None"] = ContextVar("retold_recorder", default=None)
+"""The recorder that the shared HTTP clients write to."""
+
+_COMPLETED = e.RunEnded("completed")
+
+
+class EventRecorder:
+    """Records one session or one subagent. Any thread or task may call it."""
+
+    def __init__(self, journal: Journal, opening: e.Meta | None, channel: str) -> None:
+        subagent = opening.id if opening and journal.seq else None
+        self.journal = journal
+        self.lock = journal.lock
+        self.closed = False
+        self.unfinished: dict[object, Callable[[], None]] = {}
+        """How to end each stream or subagent that is still open when this recorder closes."""
+        self.capture_state: Any = None
+        """What capture keeps between this recorder's requests."""
+        self._subagent = subagent
+        self._channel = plain_text(channel)
+        self._run: Run | None = None
+        self._declared: dict[str, ToolSpec] = {}
+        self._metrics: dict[str, float] = {}
+        self._files: dict[str, str] = {}
+        self._outer: EventRecorder | None = None
+        self._ids = 0
+        if opening:
+            journal.write(e.header(opening), None, subagent)
+        self._thread = journal.fold.thread(subagent)
+        """The fold's state. Unlike `thread`, it may lack the text of the latest deltas."""
+
+    @property
+    def thread(self) -> Thread:
+        """The fold's state, for looking things up by id."""
+        with self.lock:
+            return self.journal.fold.thread(self._subagent)
+
+    @property
+    def session(self) -> Session:
+        """All that has been recorded so far, exactly as `retold.read` would give it."""
+        return self.thread.session
+
+    @property
+    def run_id(self) -> str:
+        """The id of the open run. If none is open, asking starts one."""
+        with self.lock:
+            return self._run.id if self._run else self.start_run()
+
+    def new_id(self) -> str:
+        """An id for a message, an attempt or a call. The caller holds the lock."""
+        self._ids += 1
+        while (id := f"m{self._ids}") in self._thread.messages or id in self._thread.attempts:
+            self._ids += 1
+        return id
+
+    def add(self, event: e.Event) -> None:
+        """Record any event. Its text must be valid Unicode, and its values plain JSON."""
+        with self.lock:
+            if type(event) is e.Said:
+                event = self._placed(event)
+            elif type(event) is e.Responded:
+                if not self._run and self._is_new_work(event):
+                    self.start_run()
+            elif type(event) is e.Returned:
+                event = self._labelled(event)
+            elif type(event) is e.Emitted and not self._run:
+                self.start_run()
+            elif type(event) is e.Configured:
+                event = replace(event, config=self._with_declarations(event.config))
+                if event.config == self._thread.config:
+                    return
+            self.write(event)
+
+    def write(self, event: e.Event) -> None:
+        """Record an event as it is. The caller holds the lock."""
+        self._insist_open()
+        self.journal.write(event, self._run.id if self._run else None, self._subagent)
+
+    def start_run(self, id: object = None, channel: str | None = None) -> str:
+        """End the open run and start another. Chat clients demand that `id` be a UUID."""
+        with self.lock:
+            run_id = new_uuid() if id is None else self._unused_uuid(id)
+            if self._run:
+                self.end_run()
+            self._insist_open()
+            started = e.RunStarted(run_id, plain_text(channel) if channel else self._channel)
+            self.journal.write(started, run_id, self._subagent)
+            self._run = self._thread.run
+            return run_id
+
+    def end_run(
+        self, error: BaseException | e.RunEnded | None = None, stop_cause: str | None = None
+    ) -> None:
+        """End the open run. Without `error`, it fails only if its last request did."""
+        with self.lock:
+            if error is not None and not self._run:
+                self.start_run()
+            if not self._run:
+                return
+            end = ending(error) if isinstance(error, BaseException) else error
+            end = end or _natural_end(self._run)
+            cause = plain_text(stop_cause) if stop_cause else end.stop_cause
+            self.write(replace(end, stop_cause=cause, metrics=self._metrics, files=self._files))
+            self._run, self._metrics, self._files = None, {}, {}
+
+    def metric(self, name: str, value: float) -> None:
+        """A figure of this run, written at its end. One that is not finite becomes a problem."""
+        with self.lock:
+            if not self._run:
+                self.start_run()
+            if math.isfinite(value):
+                self._metrics[plain_text(name)] = float(value)
+            else:
+                message = f"the metric {plain_text(name)} is {value}; left out"
+                self.write(e.Problem("repaired", message))
+
+    def file(self, name: object, content: str | bytes) -> None:
+        """A text file that this run produced, written at its end."""
+        text = content.decode(errors="replace") if isinstance(content, bytes) else content
+        with self.lock:
+            if not self._run:
+                self.start_run()
+            self._files[plain_text(name)] = plain_text(text)
+
+    @contextmanager
+    def capturing(self) -> Iterator[Self]:
+        """Capture to this recorder in a thread, which does not inherit its `with` block."""
+        outer = current.get()
+        current.set(self)
+        try:
+            yield self
+        finally:
+            current.set(outer)
+
+    def close(self, error: BaseException | e.RunEnded | None = None) -> None:
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        with self.lock:
+            if self.closed:
+                return
+            try:
+                if self.unfinished:
+                    with ExitStack() as endings:
+                        for finish in list(self.unfinished.values()):
+                            endings.callback(finish)
+                self.end_run(error)
+            finally:
+                self.closed, self.capture_state = True, None
+
+    def __enter__(self) -> Self:
+        self._outer = current.get()
+        current.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A generator may be closed in another context than it began in, where a token is void.
+        if current.get() is self:
+            current.set(self._outer)
+        self.close(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def _insist_open(self) -> None:
+        if self.closed:
+            raise RetoldError("this recorder is closed: record inside its `with` block")
+
+    def _placed(self, said: e.Said) -> e.Said:
+        """Open the run that the fold will put this message in."""
+        if said.standing == "inherited" or said.origin not in ("person", "model"):
+            return said
+        if not (run := self._run):
+            self.start_run()
+        elif said.origin == "person" and not any(type(b) is ToolResult for b in said.content):
+            answered = any(not attempt.aside for attempt in run.attempts)
+            if (said.steering or (run.prompt and not answered)) and run.waiting:
+                return replace(said, steering=True)
+            if answered or run.prompt:
+                self.start_run()
+        return replace(said, steering=False) if said.steering else said
+
+    def _is_new_work(self, event: e.Responded) -> bool:
+        return not (event.aside or event.standing or event.id in self._thread.attempts)
+
+    def _labelled(self, event: e.Returned) -> e.Returned:
+        """A result says what it adds to the taint, so that no other line is needed to know."""
+        calls = self._thread.calls.get(event.result.call)
+        if not calls or event.result.trust or event.result.status == "denied":
+            return event
+        trust = calls[0].profile.taint
+        if trust.inferred or trust == CLEAN:
+            return event
+        return replace(event, result=replace(event.result, trust=trust))
+
+    def _with_declarations(self, config: Config) -> Config:
+        """A request names its tools, but only the app can say what they are capable of."""
+        known = self._thread.config
+        declared = {spec.name: spec for spec in known.tool_specs} if known else {}
+        declared |= self._declared
+        specs = tuple(
+            replace(spec, kind=own.kind or spec.kind, capabilities=own.capabilities, emit=own.emit)
+            if (own := declared.get(spec.name))
+            else spec
+            for spec in config.tool_specs
+        )
+        return replace(config, tool_specs=specs)
+
+    def _unused_uuid(self, id: object) -> str:
+        from uuid import UUID
+
+        try:
+            run_id = str(UUID(str(id)))
+        except ValueError:
+            raise RetoldError(f"a run's id must be a UUID, and {id!r} is not one") from None
+        if any(run.id == run_id for run in self.session.runs):
+            raise RetoldError(f"this session already has a run {run_id}: give each its own id")
+        return run_id
+
+
+def _natural_end(run: Run) -> e.RunEnded:
+    if not (run.rolled_back or any(attempt.error for attempt in run.attempts)):
+        return _COMPLETED
+    over = dataclasses.replace(run, over=True)
+    if over.status == "completed":
+        return _COMPLETED
+    return e.RunEnded("failed", over.error, over.error_kind)

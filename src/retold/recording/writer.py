@@ -1,0 +1,178 @@
+"""The one writer of a log. It only appends, and a line is with the system when `write` returns.
+
+That is enough to survive the process. To survive the machine, one thread syncs every log that
+has grown, so nobody who records ever waits for the disk.
+"""
+
+import os
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from retold.errors import RetoldError
+from retold.formats.log import line_of, lock_path
+from retold.model.events import Event, RunEnded
+
+SYNC_SECONDS = 1.0
+_LOCK_SECONDS = 0.5
+"""A reader that asks whether there is a writer holds the lock for an instant."""
+
+
+class Busy(RetoldError):
+    """Another recorder has this log open."""
+
+
+class Unwritable(RetoldError):
+    """An event could not be written. The log is as it was before that event."""
+
+
+class Writer:
+    """Holds a log's lock until it is closed. The file appears with its first line."""
+
+    def __init__(self, path: Path) -> None:
+        from filelock import FileLock, Timeout
+
+        if path.exists() and not path.is_file():
+            raise Unwritable(f"{path}: not a file. Name a log, such as run.jsonl.")
+        self.path = path
+        self._real = path.resolve()
+        self._fd: int | None = None
+        self._size = 0
+        self._torn = self._new = False
+        self._failure: OSError | None = None
+        self._syncing = threading.Lock()
+        self._held = ExitStack()
+        lock = FileLock(lock_path(path), mode=0o600, thread_local=False)
+        try:
+            self._real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._held.enter_context(lock.acquire(_LOCK_SECONDS, poll_interval=0.01))
+        except Timeout:
+            raise Busy(
+                f"{path}: another recorder is writing to this log. "
+                "Wait for it to finish, or record to another file."
+            ) from None
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def write(self, event: Event) -> None:
+        line = line_of(event)
+        try:
+            if failure := self._failure:
+                self._failure = None
+                raise failure
+            if self._fd is None:
+                self._open(line)
+            else:
+                self._append(self._fd, line)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        if self not in _syncer.grown or type(event) is RunEnded:
+            _syncer.ask(self, now=type(event) is RunEnded)
+
+    def sync(self) -> None:
+        with self._syncing:
+            try:
+                if self._fd is not None:
+                    os.fsync(self._fd)
+                if self._new:
+                    self._new = False
+                    _sync_folder(self._real.parent)
+            except OSError as error:
+                # Some file systems say only now that they are full. The next write passes it on.
+                self._failure = error
+
+    def close(self) -> None:
+        """Wait until all is on the disk, and free the lock."""
+        self.sync()
+        with self._syncing, self._held:
+            self._fd = None
+        if failure := self._failure:
+            self._failure = None
+            raise self._unwritable(failure)
+
+    def _open(self, line: bytes) -> None:
+        new = not self._real.exists()
+        # Nobody may find a log without its header, so a new one is written under another name.
+        target = self._real.with_name(f".{self._real.name}.new") if new else self._real
+        with ExitStack() as opened:
+            file = opened.enter_context(open(target, "a+b", buffering=0, opener=_owner_only))
+            if new:
+                opened.callback(target.unlink, missing_ok=True)
+                file.truncate(0)
+            self._size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, self._size - 1))
+            self._torn = file.read(1) not in (b"", b"\n")
+            if not self._size:
+                target.chmod(0o600)
+            self._append(file.fileno(), line)
+            if new:
+                # Windows cannot rename a file that is open.
+                file.close()
+                target.replace(self._real)
+                self._new = True
+        self._fd = self._held.enter_context(self._real.open("ab", buffering=0)).fileno()
+
+    def _append(self, fd: int, line: bytes) -> None:
+        if self._torn:
+            line = b"\n" + line
+        try:
+            done = os.write(fd, line)
+            while done < len(line):
+                done += os.write(fd, line[done:])
+        except OSError:
+            try:
+                os.ftruncate(fd, self._size)
+            except OSError:
+                self._torn, self._size = True, os.fstat(fd).st_size
+            raise
+        self._size += done
+        self._torn = False
+
+    def _unwritable(self, error: OSError) -> Unwritable:
+        return Unwritable(
+            f"{self.path}: the log cannot be written ({error.strerror or error}). "
+            "What it already holds is intact, and recording can resume once that is put right."
+        )
+
+
+def _owner_only(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new file's name is on the disk only once its folder is. Not every system can do this."""
+    with suppress(OSError):
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+class _Syncer:
+    """Syncs the logs that have grown, together, once a second or at a run's end."""
+
+    def __init__(self) -> None:
+        self.grown: set[Writer] = set()
+        self._due = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def ask(self, writer: Writer, now: bool) -> None:
+        self.grown.add(writer)
+        if now:
+            self._due.set()
+        # A forked worker has the object but not the thread.
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._work, name="retold-sync", daemon=True)
+            self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            self._due.wait(SYNC_SECONDS)
+            self._due.clear()
+            for writer in list(self.grown):
+                self.grown.discard(writer)
+                writer.sync()
+
+
+_syncer = _Syncer()
