@@ -1,0 +1,1 @@
+"""Evals: run a subject on samples, save each case as it ends, and give a verdict."""

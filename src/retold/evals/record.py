@@ -1,0 +1,130 @@
+"""A case's record: all that happened in one attempt, and the transcript that is scored.
+
+The transcript is derived from the record alone, by the same code when a case is run and when it
+is regraded, so the two cannot disagree.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import asdict, replace
+
+from retold.evals.results import Case
+from retold.formats.transcript import events_of_transcript
+from retold.model import atif
+from retold.model import events as e
+from retold.model.blocks import Text
+from retold.model.sample import Sample
+from retold.model.transcript import FlatUsage, Timing, Transcript
+from retold.model.value import Value
+from retold.session.fold import fold
+from retold.session.session import Session
+from retold.session.spend import Spend
+
+_UNSET = asdict(Transcript())
+_PROJECTED = ("final_response", "tool_calls", "tool_calls_count", "iterations", "usage")
+
+
+class Record(Value, frozen=True):
+    events: list[e.Event] = []
+    """The log, as a recorder writes one."""
+    returned: Transcript | None = None
+    """What the subject returned, if that was a transcript or a trajectory."""
+    judged: list[e.Event] = []
+    """The log of the requests that its judges made."""
+
+
+def without_projection(transcript: Transcript) -> dict[str, object]:
+    """The fields to save. Those that its trajectory gives come back when it is read."""
+    projected = Transcript(trajectory=transcript.trajectory)
+    return {
+        name: value
+        for name, value in asdict(transcript).items()
+        if value != _UNSET[name] and not (name in _PROJECTED and value == getattr(projected, name))
+    }
+
+
+def transcript_of(record: Record, session: Session | None = None) -> Transcript:
+    """What the subject returned, with what it left unset filled in from the log.
+
+    `session` is the fold of the record's events, for a caller that has it already.
+    """
+    returned = record.returned
+    if returned is None:
+        return (session or fold(record.events)).transcript()
+    recorded = _ending(record.events)
+    if _has_turns(record.events):
+        recorded = (session or fold(record.events)).transcript()
+    changes = {
+        name: value
+        for name in Transcript.__struct_fields__
+        if (value := getattr(returned, name)) != _UNSET[name]
+    }
+    changes["metrics"] = recorded.metrics | returned.metrics
+    changes["files"] = recorded.files | returned.files
+    changes["timing"] = Timing(
+        returned.timing.duration_ms or recorded.timing.duration_ms,
+        returned.timing.time_to_first_token_ms or recorded.timing.time_to_first_token_ms,
+    )
+    if returned.error is not None:
+        changes["error_kind"] = returned.error_kind
+    if returned.tool_calls and not recorded.tool_calls and not returned.trajectory:
+        # A trajectory without them would hide these calls from the prohibitions.
+        changes["trajectory"] = None
+    return replace(recorded, **changes)
+
+
+def _has_turns(events: list[e.Event]) -> bool:
+    return any(type(event) is e.Responded for event in events)
+
+
+def _ending(events: list[e.Event]) -> Transcript:
+    """What a log with no turns has to tell: how long it took, and how it ended."""
+    end = next((event for event in reversed(events) if type(event) is e.RunEnded), None)
+    if end is None:
+        return Transcript()
+    start = events[0].time
+    # Never 0, which here would mean that nobody measured it.
+    ms = max(1, round((end.time - start).total_seconds() * 1000)) if start and end.time else 0
+    return Transcript(
+        timing=Timing(ms),
+        files=end.files,
+        metrics=end.metrics,
+        error=end.error,
+        error_kind=end.error_kind,
+    )
+
+
+def session_of(record: Record, case: Case, sample: Sample) -> Session:
+    """The case as a session, to show or export."""
+    if record.returned is None or (_has_turns(record.events) and not record.returned.trajectory):
+        return fold(record.events or [e.header(e.Meta(case.key))])
+    return fold(_retold(transcript_of(record), case, sample))
+
+
+def _retold(transcript: Transcript, case: Case, sample: Sample) -> Iterator[e.Event]:
+    steps = transcript.trajectory.steps if transcript.trajectory else ()
+    events = events_of_transcript(transcript, case.key)
+    yield next(events)
+    if not any(step.source == "user" for step in steps):
+        yield e.Said("prompt", [Text(sample.prompt)])
+    yield from events
+
+
+def spend_in(transcript: Transcript) -> Spend:
+    usage, trajectory = transcript.usage, transcript.trajectory
+    noted = atif.marker(trajectory.extra) if trajectory else {}
+    if usage == FlatUsage() and not transcript.reports("input_tokens"):
+        return Spend()
+    priced = bool(usage.cost_usd) or transcript.reports("cost_usd")
+    totals = trajectory.final_metrics if trajectory else None
+    return Spend(
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cache_read_tokens,
+        atif.count_in(totals.extra if totals else None, "cache_creation_input_tokens") or 0,
+        usage.reasoning_tokens,
+        cost_usd=usage.cost_usd if priced else None,
+        reported=transcript.reports("input_tokens") or transcript.reports("output_tokens"),
+        lower_bound=bool(noted.get("lower_bound")),
+        unpriced=() if transcript.reports("cost_usd") else (*noted.get("unpriced", ["unknown"]),),
+    )

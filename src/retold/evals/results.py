@@ -1,0 +1,127 @@
+"""What a saved eval holds. These types are its format, version 1.
+
+A later release may add a field with a default, and nothing else.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from retold.model.events import ErrorKind
+from retold.model.value import Json, Value
+from retold.scoring.score import Score, verdict
+from retold.session.spend import Spend
+
+VERSION = 1
+
+CaseVerdict = Literal["passed", "failed", "na", "skipped"]
+NO_SPEND = Spend()
+
+
+class Variant(Value, frozen=True):
+    """An eval under one model and one choice on each axis. Rates are given for each variant."""
+
+    eval: str
+    model: str | None = None
+    params: Json = {}
+
+    @property
+    def suffix(self) -> str:
+        params = ",".join([f"{name}={value}" for name, value in sorted(self.params.items())])
+        return (f"@{self.model}" if self.model else "") + (f"[{params}]" if params else "")
+
+    @property
+    def label(self) -> str:
+        return self.eval + self.suffix
+
+
+class Case(Value, frozen=True):
+    """One trial of one sample under one variant."""
+
+    number: int
+    """Its place in the plan, from 0."""
+    variant: Variant
+    sample: str
+    trial: int = 0
+    trials: int = 1
+    seed: int | None = None
+
+    @property
+    def key(self) -> str:
+        """Its name in reports and on the command line, such as `support/17@gpt-5[tone=dry]#2`."""
+        trial = f"#{self.trial}" if self.trials > 1 else ""
+        return f"{self.variant.eval}/{self.sample}{self.variant.suffix}{trial}"
+
+
+class Result(Value, frozen=True):
+    """How a case was graded, with its figures as they stood at that time."""
+
+    case: Case
+    verdict: CaseVerdict
+    scores: list[Score] = []
+    """One for each of its eval's checks, or none if they were not run."""
+    error: str | None = None
+    """Why the subject failed, or why the case is N/A or skipped."""
+    error_kind: ErrorKind = "subject"
+    spend: Spend = NO_SPEND
+    """The subject's. In a result that was read back, that of all its attempts."""
+    judge_spend: Spend = NO_SPEND
+    duration_ms: int | None = None
+    tool_calls: int = 0
+    metrics: dict[str, float] = {}
+    attempts: int = 1
+
+    @property
+    def reason(self) -> str:
+        """Why it did not pass."""
+        if self.error is not None:
+            return self.error
+        wanted = self.verdict == "na"
+        return "; ".join(
+            f"{s.scorer}: {s.reason}" for s in self.scores if not s.passed and s.na == wanted
+        )
+
+    @property
+    def cost_usd(self) -> float:
+        """All of it that is known, the judges' too."""
+        return (self.spend.cost_usd or 0.0) + (self.judge_spend.cost_usd or 0.0)
+
+
+def verdict_of(scores: list[Score]) -> CaseVerdict:
+    """A check that does not apply is left out. One that could not be made leaves a pass open."""
+    found = verdict(scores)
+    return "na" if found == "passed" and any(s.na and not s.verified for s in scores) else found
+
+
+class Gate(Value, frozen=True):
+    min_pass: float = 1.0
+    """The pass rate that each variant must reach."""
+    max_na: float = 0
+    """How many cases may be N/A: a count, or below 1 a share of all that were not skipped."""
+
+
+class Planned(Value, frozen=True):
+    """One eval as it was planned."""
+
+    name: str
+    checks: list[str]
+    """The label of each scorer."""
+    variants: list[Variant]
+    samples: int
+    trials: int = 1
+    seed: int | None = None
+    samples_digest: str = ""
+    code_digest: str = ""
+
+    @property
+    def cases(self) -> int:
+        return self.samples * len(self.variants) * self.trials
+
+
+class Manifest(Value, frozen=True):
+    format: Literal["retold-eval"]
+    version: int
+    created_at: datetime
+    evals: list[Planned]
+    gate: Gate = Gate()
+    file: str | None = None
+    """The Python file that defined the evals."""
