@@ -13,7 +13,7 @@ from retold.model import atif, atif_reading
 from retold.model import events as e
 from retold.model.blocks import Block, Media, Part, Reasoning, Status, Text, ToolCall, ToolResult
 from retold.model.config import Config, ToolSpec
-from retold.model.taint import CLEAN, Taint
+from retold.model.taint import Taint
 from retold.model.tools import Kind
 from retold.model.usage import Totals, Usage
 from retold.model.value import Json, moment
@@ -44,13 +44,41 @@ def events_of(trajectory: atif.Trajectory, name: str) -> Iterator[e.Event]:
     return _Reader(trajectory, id, None, {id}).read()
 
 
+class _Send(msgspec.Struct):
+    call: str
+    name: str
+    certain: bool
+    private_cause: str | None
+    untrusted_cause: str | None
+
+
+class _Noted(msgspec.Struct):
+    """What retold put beside the steps, if it wrote this file."""
+
+    taint: Taint | None = None
+    withdrawn_calls: list[atif.ToolCall] = []
+    risky_sends: list[_Send] = []
+    emit_tools: list[str] = []
+    error: str | None = None
+    infra: bool = False
+    incomplete: bool = False
+    duration_ms: int | None = None
+    lower_bound: bool = False
+    unpriced: tuple[str, ...] = ()
+
+
 class _Reader:
     def __init__(
         self, trajectory: atif.Trajectory, id: str, parent: e.Parent | None, taken: set[str]
     ) -> None:
         self.trajectory, self.id, self.parent, self.taken = trajectory, id, parent, taken
         self.children = list(trajectory.subagent_trajectories or ())
-        self.config = Config(trajectory.agent.model_name, tool_specs=_specs(trajectory.agent))
+        try:
+            self.noted = msgspec.convert(atif.marker(trajectory.extra), _Noted)
+        except msgspec.ValidationError:
+            self.noted = _Noted(incomplete=True)
+        specs = _specs(trajectory.agent, self.noted.emit_tools)
+        self.config = Config(trajectory.agent.model_name, tool_specs=specs)
         self.answers: dict[int, list[str]] = {}
         """The calls that each result belongs to."""
         for _, call, results in atif.joined_calls(trajectory.steps):
@@ -65,6 +93,9 @@ class _Reader:
     def _events(self) -> Iterator[e.Event]:
         trajectory = self.trajectory
         yield e.header(self._meta())
+        if self.noted.taint:
+            # Only the taint at the end was noted, so that is what covers every message.
+            yield e.Tainted(self.noted.taint)
         steps = [step for step in trajectory.steps if not atif.marker(step.extra).get("filler")]
         if steps and atif.marker(steps[0].extra).get("prompt"):
             self.config = replace(self.config, system_prompt=atif.text_of(steps.pop(0).message))
@@ -76,17 +107,31 @@ class _Reader:
                 yield event if event.subagent else replace(event, time=time)
         while self.children:
             yield from self._subagent(self.children[0], None)
-        yield from _noted(atif.marker(trajectory.extra))
-        if stated := trajectory.final_metrics:
-            # A cost that retold marked as partial is worked out again, and marked again.
-            partial = atif.marker(trajectory.extra).get("unpriced")
+        yield from self._ending()
+
+    def _ending(self) -> Iterator[e.Event]:
+        noted, stated = self.noted, self.trajectory.final_metrics
+        if noted.withdrawn_calls:
+            calls: list[Block] = [*map(_call, noted.withdrawn_calls)]
+            yield e.Said("withdrawn", calls, "assistant", "model", "withdrawn")
+        if noted.incomplete:
+            yield e.Problem("missing", "the log that this came from had lost records", lost=True)
+        if noted.error is not None:
+            yield e.RunEnded("failed", noted.error, "infra" if noted.infra else "subject")
+        if stated:
+            # Reasoning is a part of the output, so it comes from wherever that does.
+            no_reasoning = None if stated.total_completion_tokens is None else 0
             totals = Totals(
                 _count(stated.total_prompt_tokens),
                 _count(stated.total_completion_tokens),
                 _count(stated.total_cached_tokens),
                 atif.count_in(stated.extra, _CACHE_WRITES),
-                atif.reasoning_tokens(stated.extra),
-                None if partial else stated.total_cost_usd or None,
+                atif.reasoning_tokens(stated.extra) or no_reasoning,
+                # From any other producer, a cost of zero is one that was not worked out.
+                stated.total_cost_usd if noted.taint else stated.total_cost_usd or None,
+                noted.duration_ms,
+                noted.lower_bound,
+                noted.unpriced,
             )
             yield e.Totalled(totals)
 
@@ -98,6 +143,7 @@ class _Reader:
             continued_trajectory_ref=trajectory.continued_trajectory_ref,
             extra=_foreign(trajectory.extra),
             agent=agent.extra,
+            risky_sends=msgspec.to_builtins(self.noted.risky_sends) if self.noted.taint else None,
             final_metrics=trajectory.final_metrics and trajectory.final_metrics.extra,
         )
         times = (moment(step.timestamp) for step in trajectory.steps)
@@ -195,7 +241,9 @@ class _Reader:
         kept = _kept(extra=_foreign(result.extra), refs=outside or None)
         for index, call in enumerate(calls):
             yield e.Returned(
-                f"{id}.{index}", ToolResult(call, content, status, extra=kept), standing
+                f"{id}.{index}",
+                ToolResult(call, content, status, self.noted.taint, extra=kept),
+                standing,
             )
 
     def _subagent(self, child: atif.Trajectory, call: str | None) -> Iterator[e.Event]:
@@ -205,36 +253,6 @@ class _Reader:
             id = f"{id}-{len(self.taken)}"
         self.taken.add(id)
         yield from _Reader(child, id, e.Parent(self.id, call), self.taken).read()
-
-
-class _Noted(msgspec.Struct):
-    withdrawn_calls: list[atif.ToolCall] = []
-    taint: Taint = CLEAN
-    error: str | None = None
-    infra: bool = False
-    incomplete: bool = False
-
-
-def _noted(marker: Json) -> Iterator[e.Event]:
-    """What retold put beside the steps when it wrote this file."""
-    if not marker:
-        return
-    try:
-        noted = msgspec.convert(marker, _Noted)
-    except msgspec.ValidationError as error:
-        yield e.Problem("damaged", f"extra.retold cannot be read: {error}", lost=True)
-        return
-    if noted.withdrawn_calls:
-        yield e.Said(
-            "withdrawn", [*map(_call, noted.withdrawn_calls)], "assistant", "model", "withdrawn"
-        )
-    yield e.Tainted(noted.taint)
-    if noted.incomplete:
-        yield e.Problem(
-            "missing", "the log that this was exported from had lost records", lost=True
-        )
-    if noted.error is not None:
-        yield e.RunEnded("failed", noted.error, "infra" if noted.infra else "subject")
 
 
 def _call(call: atif.ToolCall) -> ToolCall:
@@ -291,7 +309,7 @@ def _count(stated: int | None) -> int | None:
     return None if stated is None else max(0, stated)
 
 
-def _specs(agent: atif.Agent) -> tuple[ToolSpec, ...]:
+def _specs(agent: atif.Agent, emit_tools: list[str]) -> tuple[ToolSpec, ...]:
     specs = []
     for definition in agent.tool_definitions or ():
         function = definition.get("function", definition)
@@ -302,6 +320,7 @@ def _specs(agent: atif.Agent) -> tuple[ToolSpec, ...]:
                     name,
                     text if isinstance(text, str) else None,
                     schema if isinstance(schema, dict) else None,
+                    emit=name in emit_tools,
                 )
             )
     return tuple(specs)

@@ -215,12 +215,14 @@ def _usage(totals: atif.FinalMetrics, steps: list[atif.Step]) -> FlatUsage:
     def total(stated: Any, parts: Iterable[Any]) -> Any:
         return max(0, sum(filter(None, parts)) if stated is None else stated)
 
+    # Reasoning is a part of the output, so it comes from wherever that does.
+    reasoned = metrics if totals.total_completion_tokens is None else []
     return FlatUsage(
         total(totals.total_prompt_tokens, (m.prompt_tokens for m in metrics)),
         total(totals.total_completion_tokens, (m.completion_tokens for m in metrics)),
         float(total(totals.total_cost_usd, (m.cost_usd for m in metrics))),
         total(totals.total_cached_tokens, (m.cached_tokens for m in metrics)),
         total(
-            atif.reasoning_tokens(totals.extra), (atif.reasoning_tokens(m.extra) for m in metrics)
+            atif.reasoning_tokens(totals.extra), (atif.reasoning_tokens(m.extra) for m in reasoned)
         ),
     )

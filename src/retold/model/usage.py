@@ -29,3 +29,7 @@ class Totals(Value, frozen=True):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
+    duration_ms: int | None = None
+    lower_bound: bool = False
+    unpriced: tuple[str, ...] = ()
+    """The models that `cost_usd` leaves out."""

@@ -82,6 +82,9 @@ def grade(
 ) -> list[Score]:
     """One score for each scorer, in order."""
     sample = sample or Sample("", [])
+    # A trajectory may have been put in after the transcript was built.
+    if not transcript.iterations:
+        transcript.project_trajectory()
     return [apply(scorer, sample, transcript) for scorer in scorers]
 
 

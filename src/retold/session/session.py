@@ -220,6 +220,8 @@ class Session(Span):
     @property
     def duration_ms(self) -> int | None:
         """The time spent in runs, without the pauses between them."""
+        if self.totals and self.totals.duration_ms is not None:
+            return self.totals.duration_ms
         known = [ms for run in self.runs if (ms := run.duration_ms) is not None]
         return sum(known) if known else None
 

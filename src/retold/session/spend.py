@@ -1,6 +1,7 @@
 """What was spent. Every total says what it leaves out, so unknown is never shown as zero."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 
@@ -92,11 +93,13 @@ def spend(span: Span, subagents: Iterable[Spend] | None = None) -> Spend:
     total = sum(parts, spend_of(span.attempts))
     if span.incomplete:
         total = msgspec.structs.replace(total, lower_bound=True)
-    if span.totals is None:
+    if (totals := span.totals) is None:
         return total
-    stated = msgspec.to_builtins(span.totals)
-    if "cost_usd" in stated:
-        stated["unpriced"] = ()
-    if span.totals.input_tokens or span.totals.output_tokens:
-        stated |= {"reported": True, "lower_bound": span.incomplete}
+    stated: dict[str, Any] = {
+        name: count for name in COUNTS if (count := getattr(totals, name)) is not None
+    }
+    if totals.cost_usd is not None:
+        stated |= {"cost_usd": totals.cost_usd, "unpriced": totals.unpriced}
+    if totals.input_tokens or totals.output_tokens:
+        stated |= {"reported": True, "lower_bound": totals.lower_bound or span.incomplete}
     return msgspec.structs.replace(total, **stated)

@@ -73,6 +73,8 @@ class Thread:
     def on_run_end(self, event: e.RunEnded) -> None:
         if event.outcome:
             self.session.outcomes.append(event.outcome)
+        if self.run is None and event.status:
+            self._start_run(self._run_id(event), event)
         if self.run:
             self.touch(event)
             self.run.end, self.run.over = event, True

@@ -106,18 +106,28 @@ def _marker(span: Span, standing: list[Message], spent: Spend) -> Json:
     taint = span.convo.taint if isinstance(span, Session) else runs[0].taint
     noted = {
         "withdrawn_calls": msgspec.to_builtins([tool_call(call) for call in withdrawn]),
-        "risky_sends": [_send(call) for call in span.calls() if _is_risky(call)],
+        "risky_sends": _risky_sends(span),
+        "emit_tools": sorted({call.block.name for call in span.calls() if call.emit}),
         "unpriced": list(spent.unpriced),
         "lower_bound": spent.lower_bound,
         "incomplete": span.incomplete,
-        "duration_ms": duration_ms,
         "error": runs[-1].error if runs else None,
         "infra": bool(runs) and runs[-1].error is not None and runs[-1].error_kind == "infra",
     }
     return {
         "taint": msgspec.to_builtins(taint),
+        "duration_ms": duration_ms,
         "unreported": [name for name, reported in known.items() if not reported],
     } | {name: value for name, value in noted.items() if value}
+
+
+def _risky_sends(span: Span) -> list[Json]:
+    """A trajectory that retold wrote has them already, from facts that its steps lack."""
+    noted = (span.meta.extra or {}).get("atif", {}).get("risky_sends")
+    if noted is None:
+        return [_send(call) for call in span.calls() if _is_risky(call)]
+    ids = {call.block.id for call in span.calls()}
+    return [send for send in noted if send["call"] in ids]
 
 
 def _is_risky(call: Call) -> bool:
