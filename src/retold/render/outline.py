@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from retold.model.blocks import (
@@ -16,6 +17,7 @@ from retold.model.blocks import (
 )
 from retold.model.config import Config
 from retold.model.history import Call, Datum, Message, Rewrite
+from retold.model.taint import CLEAN, Taint
 from retold.render import words
 from retold.session.session import Run, Session
 
@@ -31,6 +33,8 @@ class Words(NamedTuple):
     message: Message
     text: str
     citations: tuple[Citation, ...] = ()
+    places: tuple[int, ...] = ()
+    """For each citation, where in the text the passage that it supports ends."""
 
 
 class Piece(NamedTuple):
@@ -47,8 +51,12 @@ class Tool(NamedTuple):
 
 
 class Mark(NamedTuple):
-    kind: Literal["config", "compaction", "edit", "withdrawn", "inherited", "error", "pending"]
+    kind: Literal[
+        "config", "compaction", "edit", "withdrawn", "inherited", "taint", "error", "pending"
+    ]
     text: str
+    detail: Config | str | None = None
+    """The new config, or the summary that a compaction added."""
 
 
 Entry = RunStart | Words | Piece | Tool | Mark | Datum | Session
@@ -64,6 +72,8 @@ class _Outliner:
         self.session = session
         self.config: Config | None = None
         self.standing = "current"
+        self.taint = CLEAN
+        """What has been marked so far."""
         calls = [call for message in session.history for call in message.calls]
         self.joined = {id(result) for call in calls for result in call.results}
         self.call_ids = {call.block.id for call in calls}
@@ -86,6 +96,7 @@ class _Outliner:
             if only is None or run is only:
                 yield RunStart(number, run)
                 yield from self._run(run)
+            self.taint = run.taint
 
     def _run(self, run: Run) -> Iterator[Entry]:
         # An attempt that failed before any content is shown before the next one that had some.
@@ -106,6 +117,9 @@ class _Outliner:
             yield from self._message(message)
             yield from data.get(message.id, ())
         yield from self._unclaimed(run.subagents)
+        if self.session.meta.parent is None or self.session.meta.parent.fork:
+            # No one call is known to have caused the rest. A subagent's came with its prompt.
+            yield from self._tainted(run.taint)
         if run.error is not None:
             tries = f" ({len(waiting)} attempts)" if len(waiting) > 1 else ""
             yield Mark("error", f"{run.status}: {run.error}{tries}")
@@ -123,14 +137,15 @@ class _Outliner:
         self.standing = standing
         if message.config is not None and message.config is not self.config:
             if change := words.config_change(self.config, message.config):
-                yield Mark("config", change)
+                yield Mark("config", change, message.config)
             self.config = message.config
         yield from self._blocks(message, message.content)
         if message.attempt and message.attempt.error is not None and not message.counts:
             yield Mark("error", f"cut short: {message.attempt.error}")
         for rewrite in self.rewrites.get(message.id, ()):
             if rewrite.kind == "summarising":
-                yield Mark("compaction", f"compacted {words.plural(rewrite.removed, 'message')}")
+                text = f"compacted {words.plural(rewrite.removed, 'message')}"
+                yield Mark("compaction", text, rewrite.summary)
             elif rewrite.kind == "in_place":
                 yield Mark("edit", "earlier messages were edited")
 
@@ -142,20 +157,44 @@ class _Outliner:
                 texts.append(block)
                 continue
             if texts:
-                text = ("" if message.role == "assistant" else "\n").join(t.text for t in texts)
-                if text.strip():
-                    yield Words(message, text, tuple(c for t in texts for c in t.citations))
+                if (said := _words(message, texts)).text.strip():
+                    yield said
                 texts = []
             if type(block) is ToolCall:
-                yield Tool(message, next(calls), self.started_by.pop(block.id, []))
+                tool = Tool(message, next(calls), self.started_by.pop(block.id, []))
+                yield tool
+                yield from self._taint_from(tool)
             elif (
                 isinstance(block, Reasoning | Media | Opaque | ToolResult)
                 and id(block) not in self.joined
             ):
                 yield Piece(message, block)
 
+    def _taint_from(self, tool: Tool) -> Iterator[Mark]:
+        final = self.session.convo.taint
+        if tool.call.results and (final.private_cause or final.untrusted_cause):
+            causes = (final.private_cause, final.untrusted_cause)
+            private, untrusted = (cause == tool.call.block.id for cause in causes)
+            if private or untrusted:
+                yield from self._tainted(Taint(private, untrusted, inferred=final.inferred))
+
+    def _tainted(self, taint: Taint) -> Iterator[Mark]:
+        old, new = self.taint, self.taint.merge(taint)
+        if new is not old:
+            self.taint = new
+            private = new.private is not old.private and new.private
+            untrusted = new.untrusted is not old.untrusted and new.untrusted
+            yield Mark("taint", words.taint(Taint(private, untrusted, inferred=new.inferred)))
+
     def _unclaimed(self, subagents: list[Session]) -> list[Session]:
         return [subagent for subagent in subagents if _call_of(subagent) not in self.call_ids]
+
+
+def _words(message: Message, texts: list[Text]) -> Words:
+    between = "" if message.role == "assistant" else "\n"
+    ends = accumulate(len(text.text) + len(between) for text in texts)
+    cited = [(c, end) for text, end in zip(texts, ends, strict=True) for c in text.citations]
+    return Words(message, between.join(text.text for text in texts), *zip(*cited, strict=True))
 
 
 def _call_of(subagent: Session) -> str | None:

@@ -1,0 +1,77 @@
+"""HTML by construction: `bytes` are markup, and a `str` is text, which is always escaped.
+
+Nothing read from a log is `bytes`, so nothing from a log can become markup by an oversight.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from retold.render.inert import inert
+
+Html = bytes
+Child = Html | str | Iterable["Child"] | None
+
+_VOID = frozenset({"img", "input", "meta", "link"})
+_WEB = re.compile(r"https?://|mailto:", re.IGNORECASE)
+
+
+def el(selector: str, *children: Child, **attributes: str | bool | None) -> Html:
+    """An element, from `tag.class.class`. In an attribute's name, `_` stands for `-`."""
+    start, end = _tags(selector)
+    for name, value in attributes.items():
+        if value is not None and value is not False:
+            text = b"" if value is True else escaped(value).replace(b'"', b"&quot;")
+            start += b' %b="%b"' % (name.replace("_", "-").encode(), text)
+    return b"%b>%b%b" % (start, joined(children), end)
+
+
+def joined(children: Iterable[Child]) -> Html:
+    return b"".join(
+        [
+            child
+            if isinstance(child, bytes)
+            else escaped(child)
+            if isinstance(child, str)
+            else joined(child)
+            for child in children
+            if child
+        ]
+    )
+
+
+def escaped(text: str) -> Html:
+    data = inert(text).encode(errors="replace")
+    return data.replace(b"&", b"&amp;").replace(b"<", b"&lt;").replace(b">", b"&gt;")
+
+
+def is_web(url: str) -> bool:
+    """Whether a link to it is safe to offer. Any other scheme might run something."""
+    return _WEB.match(url) is not None
+
+
+def link(url: str, text: str) -> Html:
+    """A link out of the page, or only its text if the address is not the web's."""
+    return (
+        el("a", text, href=url, rel="noreferrer", target="_blank") if is_web(url) else escaped(text)
+    )
+
+
+def fold_out(selector: str, summary: Child, *body: Child) -> Html:
+    """One line that opens."""
+    return el(f"details.{selector}", el("summary", summary), el("div.body", *body))
+
+
+def table(
+    headers: Iterable[Child], rows: Iterable[Iterable[Child]], selector: str = "table"
+) -> Html:
+    head = el("thead", el("tr", (el("th", header) for header in headers)))
+    body = el("tbody", (el("tr", (el("td", cell) for cell in row)) for row in rows))
+    return el("div.wide", el(selector, head, body))
+
+
+@cache
+def _tags(selector: str) -> tuple[Html, Html]:
+    tag, *classes = selector.split(".")
+    start = f'<{tag} class="{" ".join(classes)}"' if classes else f"<{tag}"
+    return start.encode(), b"" if tag in _VOID else f"</{tag}>".encode()

@@ -1,0 +1,107 @@
+"""A session's page: what it cost, how it grew and what was wrong with its file, then its rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from retold.render import words
+from retold.render.html.chart import Point, chart, short
+from retold.render.html.markup import Html, el, fold_out
+from retold.render.html.page import button, byline, page, spend_tiles, tiles
+from retold.render.html.rows import message_id, rows
+from retold.session.session import Session
+from retold.session.spend import billed, spend_of
+
+MAX_PROBLEMS = 500
+
+
+def session_page(session: Session, notes: Sequence[str] = ()) -> str:
+    """One offline file. Its text is shown as it is given: mask secrets first."""
+    shown = (row.html() for row in rows(session))
+    return assembled(session, overview(session, notes), shown).decode()
+
+
+def assembled(
+    session: Session,
+    panels: dict[str, Html],
+    shown: Iterable[Html],
+    home: str | None = None,
+    live: str | None = None,
+) -> Html:
+    controls = (
+        el("input.find", type="search", placeholder="Find", aria_label="Find in this session"),
+        el("output.found"),
+        button("conversation", "Conversation", "Conversation only (c)"),
+        button("open", "Expand", "Open or close everything (o)"),
+    )
+    main = el("main", panels["overview"], el("div", shown, id="rows"))
+    content = el("div.session", panels["runs"], main)
+    return page(_title(session), content, home=home, controls=controls, live=live)
+
+
+def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
+    """The parts of the page that are not rows, by their ids."""
+    summary = el(
+        "section",
+        el("h1", _title(session)),
+        byline([*words.byline(session), words.taint(session.convo.taint), *notes]),
+        tiles([*_counts(session), *spend_tiles(session.spend())]),
+        el("div.charts", _charts(session)),
+        problems(session),
+        id="overview",
+    )
+    runs = (
+        el(
+            "a",
+            el("small", str(number)),
+            el("span", words.one_line(run.prompt.text if run.prompt else "", 90) or "No prompt"),
+            href=f"#run-{number}",
+            data_status=run.status,
+        )
+        for number, run in enumerate(session.runs, 1)
+    )
+    return {"overview": summary, "runs": el("nav", runs, id="runs", aria_label="Runs")}
+
+
+def problems(session: Session) -> Html:
+    found = session.problems
+    if not found:
+        return b""
+    items = [el("li", str(problem)) for problem in found[:MAX_PROBLEMS]]
+    more = el("p", f"… and {len(found) - len(items):,} more") if len(found) > len(items) else None
+    summary = f"{words.plural(len(found), 'problem')} in the log"
+    return fold_out("problems", summary, el("ul", items), more)
+
+
+def _title(session: Session) -> str:
+    return words.one_line(session.title, 140) or "Untitled session"
+
+
+def _counts(session: Session) -> list[tuple[str, str, str]]:
+    tree = list(session.tree())
+    statuses = [call.status for part in tree for call in part.calls()]
+    failed, subagents = statuses.count("error"), len(tree) - 1
+    counts = [
+        (
+            "Runs",
+            f"{len(session.runs):,}",
+            words.plural(subagents, "subagent") if subagents else "",
+        ),
+        ("Tool calls", f"{len(statuses):,}", f"{failed:,} failed" if failed else ""),
+    ]
+    if session.duration_ms:
+        counts.append(("Time", words.duration(session.duration_ms), ""))
+    return counts
+
+
+def _charts(session: Session) -> Iterator[Html]:
+    """Of the session's own turns: a subagent has a context of its own."""
+    context: list[Point] = []
+    cost: list[Point] = []
+    for turn in billed(session.attempts):
+        if turn.answered:
+            label, href = f"turn {len(cost) + 1:,}", f"#{message_id(turn.id)}"
+            size = turn.usage.input_tokens if turn.usage and turn.requests == 1 else None
+            context.append(Point(label, size, href))
+            cost.append(Point(label, spend_of([turn]).cost_usd, href))
+    if len(cost) > 1:
+        yield chart("Context size", context, lambda size: f"{short(size)} tokens", "area")
+        yield chart("Cost per turn", cost, words.dollars, "bars")

@@ -1,0 +1,62 @@
+"""A tool call as one line that opens to its arguments and results."""
+
+from typing import Any
+
+from retold.model.blocks import ToolResult
+from retold.model.history import Call
+from retold.model.tools import command_of
+from retold.render import words
+from retold.render.html.diffs import diff, edit_of, tally
+from retold.render.html.markup import Child, Html, el, fold_out
+from retold.render.html.prose import footnotes
+from retold.render.html.values import fields, part, pre
+
+
+def tool(call: Call, workspace: str | None, running: bool) -> Html:
+    if call.emit:
+        return card(call.block.name, call.block.input)
+    given = call.block.input
+    edit = edit_of(given) if call.profile.kind == "write" else None
+    gist = (edit and edit.files) or words.gist(call, 240)
+    if workspace and len(workspace) > 1 and call.profile.kind in ("read", "write"):
+        gist = gist.replace(f"{workspace}/", "")
+    status = "unanswered" if call.status == "pending" and not running else call.status
+    summary = [
+        el("i.status", role="img", aria_label=status),
+        el("b", call.block.name),
+        el("span.gist", gist),
+        el("small", tally(edit) if edit and status == "ok" else _outcome(call, status)),
+    ]
+    arguments = [fields(edit.rest), diff(edit)] if edit else _arguments(call)
+    return fold_out(f"line.tool.{status}", summary, arguments, map(result, call.results))
+
+
+def card(name: str, payload: Any) -> Html:
+    return el("figure.card", el("figcaption", name), None if payload is None else fields(payload))
+
+
+def result(found: ToolResult) -> Html:
+    content = found.content
+    shown = [pre(content)] * bool(content) if isinstance(content, str) else list(map(part, content))
+    empty = None if shown or found.citations else el("pre.empty", "no output")
+    return el(f"div.result.{found.status}", shown, footnotes(found.citations), empty)
+
+
+def _arguments(call: Call) -> Child:
+    given = call.block.input
+    if call.profile.kind == "shell" and isinstance(given, dict):
+        command = command_of(given)
+        rest = {name: value for name, value in given.items() if value is not command}
+        if len(rest) < len(given):
+            return el("pre.command", command), fields(rest)
+    return None if given is None else fields(given)
+
+
+def _outcome(call: Call, status: str) -> str:
+    if status != "ok":
+        return {"pending": "running", "unanswered": "no result"}.get(status, status)
+    last = call.results[-1]
+    lines = last.text.strip().count("\n") + 1
+    size = words.plural(lines, "line") if lines > 1 else None
+    took = None if last.duration_ms is None else words.duration(last.duration_ms)
+    return " · ".join(filter(None, [size, took]))
