@@ -162,7 +162,8 @@ class _Reader:
     def _step(self, step: atif.Step, id: str) -> Iterator[e.Event]:
         standing: e.Standing = "inherited" if step.is_copied_context else "current"
         context = (step.extra or {}).get("context_management")
-        if step.source == "agent":
+        source = step.source.strip().lower()
+        if source in ("agent", "assistant"):
             yield from self._turn(step, id, standing)
         elif isinstance(context, dict) and context.get("boundary") == "replace":
             yield e.Rewritten("summarising", back_to="")
@@ -170,7 +171,7 @@ class _Reader:
             yield e.Said(id, [*summary] or [*_parts(step.message)], "user", "summary", standing)
             return
         else:
-            person = step.source == "user"
+            person = source in ("user", "human")
             yield e.Said(
                 id,
                 [*_parts(step.message)],

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from retold.errors import Unreadable
 from retold.formats.source import LineDecoder, Misfit, Source, not_understood
 from retold.model.events import VERSION, Event, Header, Problem, RunEnded, RunStarted
-from retold.model.value import Json
+from retold.model.value import Json, is_plausible, moment
 from retold.session.fold import Fold
 
 _TYPES = [event.__struct_config__.tag for event in get_args(Event)]
@@ -83,7 +83,12 @@ class Reader:
                 message = f"events are missing before this line: {missing}"
                 yield Problem("missing", message, self.file, number, lost=True)
             self.seq, self._excused = event.seq, 0
+        if event.time and not (event.time.tzinfo and is_plausible(event.time)):
+            event = replace(event, time=moment(event.time.isoformat()))
         if type(event) is Header:
+            if created := event.session.created_at:
+                meta = replace(event.session, created_at=moment(created.isoformat()))
+                event = replace(event, session=meta)
             self._check_version(event.version)
             self.has_header = True
         elif type(event) is RunStarted:

@@ -19,7 +19,7 @@ from retold.model.config import Config, ToolSpec
 from retold.model.episode import Count, Episode, EpisodeUsage
 from retold.model.taint import Taint
 from retold.model.usage import Usage
-from retold.model.value import Json
+from retold.model.value import Json, moment
 from retold.session.diff import align, edit_between, exact
 
 _KINDS = (
@@ -151,7 +151,16 @@ class _Reader:
     def on_meta(self, record: Json) -> Iterator[e.Event]:
         m = msgspec.convert(record, _Meta)
         self.meta = e.Meta(
-            *(m.id, "mecha", None, m.title, m.created_at, m.workspace, m.provider, m.model),
+            *(
+                m.id,
+                "mecha",
+                None,
+                m.title,
+                moment(m.created_at.isoformat()),
+                m.workspace,
+                m.provider,
+                m.model,
+            ),
             kind=m.kind if m.kind in _KINDS else None,
             checkpointed=True,
         )

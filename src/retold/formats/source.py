@@ -108,6 +108,8 @@ class LineDecoder(Generic[T]):
 
     def __init__(self, record: Any, claims: Claims) -> None:
         self.decode = cast(Callable[[bytes], T], msgspec.json.Decoder(record).decode)
+        self._decode_loosely = msgspec.json.Decoder(record, strict=False).decode
+        """Takes 12.0 and "12" for 12, as tools that rewrite JSON may leave them."""
         self.claims = claims
 
     def salvage(
@@ -130,8 +132,10 @@ class LineDecoder(Generic[T]):
             yield problem("the JSON is nested too deeply; skipped", lost=True)
             return
         except ValueError:
-            values, whole = self._rescue(text)
-            if whole:
+            values, rest = self._rescue(text)
+            if 0 < rest <= text.count("\r"):
+                pass  # Whole records, in a file whose lines end in CR alone.
+            elif rest == 0:
                 yield problem(f"{len(values)} records share one line; all were read", lost=True)
             elif values:
                 yield problem("a torn record, with a whole one after it that was read", lost=True)
@@ -148,12 +152,12 @@ class LineDecoder(Generic[T]):
         for value in values:
             encoded = msgspec.json.encode(value)
             try:
-                yield encoded, self.decode(encoded)
+                yield encoded, self._decode_loosely(encoded)
             except (ValueError, RecursionError) as error:
                 yield encoded, Misfit(value, str(error))
 
-    def _rescue(self, text: str) -> tuple[list[Json], bool]:
-        """The whole records in a line that is not JSON, and whether they are all of it."""
+    def _rescue(self, text: str) -> tuple[list[Json], int]:
+        """The whole records in a line that is not JSON, and how many characters are left."""
         found, covered, failures = [], 0, 0
         start = text.find("{")
         while start >= 0 and failures < _MAX_RESCUE_FAILURES:
@@ -166,7 +170,7 @@ class LineDecoder(Generic[T]):
                     found.append(loads(text[start:end]))
                     covered += end - start
             start = match.start() if (match := _OBJECT.search(text, end)) else -1
-        return found, covered == len(text)
+        return found, len(text) - covered
 
 
 _decoder = json.JSONDecoder()
@@ -183,6 +187,11 @@ def loads(text: str) -> Any:
     return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
+def whole_record(line: bytes) -> Any:
+    """All of a line that was decoded in part. What that skipped need not be valid UTF-8."""
+    return loads(line.decode(errors="replace"))
+
+
 def printable_path(path: Path) -> str:
     """A file's name need not be UTF-8, but all that we write must be."""
     return _SURROGATE.sub("\ufffd", str(path))
@@ -194,5 +203,5 @@ def not_understood(record: Misfit, kind: object, file: str, line: int) -> Proble
         return Problem(
             "unknown", "a record of no known type; skipped", file, line, record=record.value
         )
-    message = f"a {kind} record that cannot be read ({record.cause}); skipped"
+    message = f"this {kind} record cannot be read ({record.cause}); skipped"
     return Problem("damaged", message, file, line, record=record.value)

@@ -18,7 +18,14 @@ def moment(text: object) -> datetime | None:
         time = datetime.fromisoformat(text)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return None
+    if not is_plausible(time):
+        return None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def is_plausible(time: datetime) -> bool:
+    """Years such as 1 and 9999 stand for "unset", and overflow in another time zone."""
+    return 1970 < time.year < 3000
 
 
 def json_text(value: object) -> str:

@@ -35,7 +35,8 @@ def rewrite(thread: "Thread", event: Rewritten) -> Iterator[str]:
     summary = _edit(thread, event) if event.edit else ""
     for new in event.insert:
         if new.content is not None:
-            thread.remember(Message(new.id, new.role, new.origin, list(new.content), event.time))
+            thread.remember(message := Message(new.id, new.role, new.origin, [], event.time))
+            thread.append(message, new.content)
         if found := known.get(new.id):
             _stand(thread, found, "current")
             convo.insert(new.at, thread.edited.get(found.id, found))

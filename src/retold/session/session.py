@@ -65,7 +65,7 @@ class Span:
     def calls(self) -> Iterator[Call]:
         """Its own calls in order, those of withdrawn turns too, since they really ran."""
         for message in self.history:
-            if message.calls and message.standing != "inherited":
+            if message.calls and message.origin == "model" and message.standing != "inherited":
                 yield from message.calls
 
     def spend(self) -> "Spend":

@@ -86,7 +86,7 @@ class Thread:
                 if self.reply:
                     self.reply.origin = "person"
                     self.messages[event.id] = self.reply
-                    self._append(self.reply, content)
+                    self.append(self.reply, content)
                     return
             elif not any(type(block) is ToolResult for block in content):
                 self._prompt(event)
@@ -123,7 +123,7 @@ class Thread:
         else:
             self.touch(event)
             return
-        self._append(message, event.content)
+        self.append(message, event.content)
         if event.extra:
             message.extra = (message.extra or {}) | event.extra
         if event.standing == "withdrawn":
@@ -153,7 +153,7 @@ class Thread:
             self.reply = reply
         else:
             self.messages.setdefault(event.id, self.reply)
-        self._append(self.reply, [event.result])
+        self.append(self.reply, [event.result])
         if event.standing != "inherited":
             self.touch(event)
 
@@ -261,10 +261,10 @@ class Thread:
         message.extra = event.extra
         if event.sent == [] or event.standing == "withdrawn":
             self.remember(message)
-            self._append(message, event.content)
+            self.append(message, event.content)
             return message
         self.add(message)
-        self._append(message, event.content)
+        self.append(message, event.content)
         if event.sent is not None:
             sent = [block for index, block in enumerate(event.content) if index in event.sent]
             copy = self.edited[message.id] = replace(message, content=sent)
@@ -312,7 +312,7 @@ class Thread:
         h = sha1(name.encode(), usedforsecurity=False).hexdigest()
         return f"{h[:8]}-{h[8:12]}-5{h[13:16]}-8{h[17:20]}-{h[20:32]}"
 
-    def _append(self, message: Message, blocks: list[Block]) -> None:
+    def append(self, message: Message, blocks: list[Block]) -> None:
         message.content += blocks
         if self.edited and (copy := self.edited.get(message.id)):
             copy.content += blocks

@@ -95,7 +95,8 @@ def _standing(span: Span) -> list[Message]:
 
 def _marker(span: Span, standing: list[Message], spent: Spend) -> Json:
     shown = {id(message) for message in standing}
-    withdrawn = [call for m in span.history if id(m) not in shown for call in m.calls]
+    turns = (m for m in span.history if m.origin == "model" and id(m) not in shown)
+    withdrawn = [call for turn in turns for call in turn.calls]
     runs, duration_ms = _runs(span), _duration_ms(span)
     known = {
         "input_tokens": spent.reported,

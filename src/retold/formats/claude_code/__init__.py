@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
@@ -20,7 +19,7 @@ from retold.formats.claude_code.records import (
     claims,
 )
 from retold.formats.claude_code.thread import Thread
-from retold.formats.source import Misfit, Source, not_understood
+from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
 from retold.model.value import moment
 
@@ -71,7 +70,7 @@ class _Reader:
                 if line.type in TITLES:
                     yield from self._title(line) if is_main else ()
                 elif line.type not in BOOKKEEPING:
-                    record = Misfit(msgspec.json.decode(text), "")
+                    record = Misfit(whole_record(text), "")
                     yield replace(
                         not_understood(record, None, source.name, number), subagent=own.subagent
                     )

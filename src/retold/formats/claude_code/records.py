@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from retold.formats.source import LineDecoder
+from retold.formats.source import LineDecoder, whole_record
 from retold.model.blocks import Block, Media, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from retold.model.usage import Usage
 from retold.model.value import Json
@@ -154,7 +154,7 @@ def blocks_of(content: str | list[WireBlock], line: bytes) -> list[Block]:
             blocks.append(Reasoning(block.thinking or "", block.signature, "anthropic"))
         else:
             # Rare, so it is cheaper to decode this line again than to keep every block whole.
-            blocks.append(_rare(msgspec.json.decode(line)["message"]["content"][len(blocks)]))
+            blocks.append(_rare(whole_record(line)["message"]["content"][len(blocks)]))
     return blocks
 
 
