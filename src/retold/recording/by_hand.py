@@ -217,12 +217,7 @@ class Recorder(EventRecorder):
         convo = self._thread.session.convo.messages
         last = convo[-1] if convo and self._run and convo[-1].run == self._run.id else None
         captured = last and last.attempt and last.id != self._by_hand
-        if (
-            last
-            and captured
-            and type(block) is Text
-            and self.thread.messages[last.id].text == block.text
-        ):
+        if captured and type(block) is Text and self.session.convo.messages[-1].text == block.text:
             return
         id = self._message()
         end = last.content[-1] if last and last.id == id and last.content else None

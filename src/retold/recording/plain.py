@@ -70,7 +70,9 @@ def _piece_by_piece(value: Any, within: tuple[int, ...]) -> Any:
         if isinstance(value, list | tuple | set | frozenset):
             return [_piece_by_piece(item, within) for item in value]
         if isinstance(value, msgspec.Struct):
-            return _piece_by_piece(msgspec.to_builtins(value, enc_hook=_simpler), within)
+            config = value.__struct_config__
+            tag = {config.tag_field: config.tag} if config.tag_field else {}
+            return _piece_by_piece(tag | msgspec.structs.asdict(value), within)
         if fields := getattr(value, "__dataclass_fields__", None):
             return {name: _piece_by_piece(getattr(value, name), within) for name in fields}
         if hasattr(value, "model_dump"):
