@@ -4,7 +4,10 @@ import ast
 import inspect
 import re
 import runpy
+import sys
+import traceback
 import warnings
+from contextlib import redirect_stdout
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -74,8 +77,11 @@ def _builder(name: str, hint: str = "") -> Any:
 
 
 def load(path: Path) -> list[Scorer]:
+    return among(run_file(path), path)
+
+
+def among(names: dict[str, Any], path: Path) -> list[Scorer]:
     """The file's `checks` list if it has one; else each public scorer that it defines."""
-    names = run_file(path)
     listed = next(
         (
             names[key]
@@ -100,19 +106,19 @@ def load(path: Path) -> list[Scorer]:
 
 def run_file(path: Path) -> dict[str, Any]:
     """Run a user's Python file, with its folder importable as a script's is."""
-    import sys
-    import traceback
-
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)
     try:
-        return runpy.run_path(str(path), run_name=f"retold_user_{path.stem}")
-    except Exception as error:
+        # Stdout is for results.
+        with redirect_stdout(sys.stderr):
+            return runpy.run_path(str(path), run_name=f"retold_user_{path.stem}")
+    except (Exception, SystemExit) as error:
         lines = [
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
         ]
         where = f"{path}:{lines[-1]}" if lines else str(path)
-        raise RetoldError(f"{where}: {type(error).__name__}: {error}") from None
+        kind = "" if isinstance(error, RetoldError) else f"{type(error).__name__}: "
+        raise RetoldError(f"{where}: {kind}{error}") from None
 
 
 def _is_own_scorer(value: Any, names: dict[str, Any]) -> bool:
