@@ -14,7 +14,7 @@ import msgspec
 
 from retold.errors import Unreadable
 from retold.model.events import Problem
-from retold.model.value import Json
+from retold.model.value import Json, loads, well_formed
 
 T = TypeVar("T")
 
@@ -175,16 +175,6 @@ class LineDecoder(Generic[T]):
 
 _decoder = json.JSONDecoder()
 _OBJECT = re.compile(r'\{\s*"')
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def loads(text: str) -> Any:
-    """JSON as JavaScript and Python write it. A lone surrogate becomes U+FFFD, and NaN null."""
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError:
-        value = json.loads(text, parse_constant=lambda _: None)
-    return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
 def whole_record(line: bytes) -> Any:
@@ -194,7 +184,7 @@ def whole_record(line: bytes) -> Any:
 
 def printable_path(path: Path) -> str:
     """A file's name need not be UTF-8, but all that we write must be."""
-    return _SURROGATE.sub("\ufffd", str(path))
+    return well_formed(str(path))
 
 
 def not_understood(record: Misfit, kind: object, file: str, line: int) -> Problem:

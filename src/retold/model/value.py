@@ -1,11 +1,15 @@
 """The base of every immutable value, and the few helpers that all of them need."""
 
+import json
+import re
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 Json = dict[str, Any]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
@@ -30,3 +34,17 @@ def is_plausible(time: datetime) -> bool:
 
 def json_text(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def loads(text: str) -> Any:
+    """JSON as JavaScript and Python write it. A lone surrogate becomes U+FFFD, and NaN null."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        value = json.loads(text, parse_constant=lambda _: None)
+    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
