@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -16,6 +17,7 @@ from retold.model.value import Value
 from retold.render import words
 from retold.render.markdown import markdown
 from retold.session.fold import fold
+from retold.session.masking import masked
 from retold.session.session import Session
 
 
@@ -52,12 +54,29 @@ def _log(session: Session, notes: list[str]) -> bytes:
     return b"".join(log.lines_of(session.events))
 
 
+def _messages(provider: str, session: Session, notes: list[str]) -> bytes:
+    from retold.providers.outgoing import outgoing
+
+    messages, repairs = outgoing(session, provider)
+    notes += map(str, repairs)
+    return _json(messages)
+
+
+def _html(session: Session, notes: list[str]) -> bytes:
+    from retold.render.html import session_page
+
+    return session_page(session, notes).encode()
+
+
 TARGETS = {
     "transcript": Target(".transcript.json", lambda s, _: _json(s.transcript().to_document())),
     "chat": Target(".chat.json", lambda s, _: _json([run.chat() for run in s.runs])),
     "session": Target(".session.json", lambda s, _: _json(session_document(s))),
     "atif": Target(".json", lambda s, _: _json(s.trajectory())),
     "retold": Target(".jsonl", _log),
+    "anthropic": Target(".anthropic.json", partial(_messages, "anthropic")),
+    "openai": Target(".openai.json", partial(_messages, "openai")),
+    "html": Target(".html", _html, shared=True),
     "markdown": Target(".md", lambda s, notes: markdown(s, notes).encode(), shared=True),
 }
 
@@ -88,7 +107,7 @@ def exported(session: Session, to: str, options: Options) -> Exported:
         events = list(sharing.without_tool_output(events))
     if target.shared or options.redact is not None:
         masker = masker_for(options.redact or ())
-        events = list(sharing.masked(events, masker))
+        events = list(masked(events, masker))
         notes.append(f"{words.plural(masker.count, 'secret')} masked")
     return Exported(
         target.write(session if events is session.events else fold(events), notes), notes

@@ -1,6 +1,7 @@
 """The price of one request, from the user's own prices or else from genai-prices. Offline."""
 
 import os
+import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
@@ -18,6 +19,13 @@ Pricer = Callable[[str | None, datetime | None, Usage, int], float | None]
 def price_file() -> Path:
     named = os.environ.get("RETOLD_PRICES")
     return Path(named).expanduser() if named else data_folder() / "prices.toml"
+
+
+def edition() -> str:
+    """Changes whenever a price may have, for those who keep what they have priced."""
+    path = price_file()
+    own = path.read_bytes() if path.exists() or "RETOLD_PRICES" in os.environ else b""
+    return f"{published.edition()}-{zlib.crc32(own)}"
 
 
 def pricer() -> Pricer:

@@ -21,7 +21,7 @@ from retold.pricing.rates import Period, Rates
 @cache
 def periods(model: str) -> list[Period]:
     """Empty for a model that has no published price."""
-    path = cache_folder() / f"prices-{_edition()}" / f"{quote(model, safe='')}.json"
+    path = cache_folder() / f"prices-{edition()}" / f"{quote(model, safe='')}.json"
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=list[Period])
     found = _look_up(model)
@@ -31,7 +31,7 @@ def periods(model: str) -> list[Period]:
 
 
 @cache
-def _edition() -> str:
+def edition() -> str:
     """Changes whenever the library's data does. Asking for its version costs 30 ms."""
     spec = find_spec("genai_prices")
     assert spec is not None and spec.origin is not None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from retold.errors import Unreadable
 from retold.formats.claude_code import layout
-from retold.formats.claude_code.layout import parts
+from retold.formats.claude_code.layout import owner, parts
 from retold.formats.claude_code.records import (
     BOOKKEEPING,
     LINES,
@@ -23,7 +23,7 @@ from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
 from retold.model.value import moment
 
-__all__ = ["claims", "events", "parts"]
+__all__ = ["claims", "events", "owner", "parts"]
 
 
 def events(source: Source) -> Iterator[e.Event]:
@@ -88,8 +88,8 @@ class _Reader:
                 if line.is_sidechain and not self.main_is_sidechain:
                     thread = yield from self._inline(line, number)
             id = line.uuid or f"line-{number}"
-            owner = owners.get(id)
-            if owner is thread:
+            seen_in = owners.get(id)
+            if seen_in is thread:
                 continue
             if (
                 line.message
@@ -108,7 +108,7 @@ class _Reader:
                 yield from self._subagent(str(delegation.agent_id), _call_of(line), thread)
             elif line.type == "assistant" and type(line.message) is WireMessage:
                 self._note_tasks(line.message)
-            yield from thread.events(line, text, id, owner is not None or bool(line.forked_from))
+            yield from thread.events(line, text, id, seen_in is not None or bool(line.forked_from))
 
     def _header(self, line: Line) -> e.Header:
         """Made at the first line, and again where copied history gives way to the session's own."""

@@ -30,6 +30,17 @@ def parts(path: Path) -> list[Path]:
     return [part for part in (*nested, *beside) if part.name.endswith(_ENDINGS)]
 
 
+def owner(path: Path) -> str | None:
+    """The id of the session that this file is a subagent of, going by its name and place."""
+    if agent_id(path) is None:
+        return None
+    for folder in path.parents:
+        if folder.name == "subagents":
+            return folder.parent.name
+    beside = _beside(path.parent, path.parent.stat().st_mtime_ns)
+    return next((session for session, paths in beside.items() if path in paths), None)
+
+
 @lru_cache(maxsize=256)
 def _beside(folder: Path, changed: int) -> dict[str | None, list[Path]]:
     """Such a file names its session only inside, so each is opened, once for the whole folder."""
