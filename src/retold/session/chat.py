@@ -1,6 +1,7 @@
 """The chat view of a run: what its user may see, in the shape of PromptJuggler's fetched run.
 
-It never holds reasoning, arguments, results or call ids.
+It never holds reasoning, arguments, results or call ids. The live frames are cut from the same
+items, one model message at a time.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 from retold.model.blocks import Citation, Text, ToolCall
 from retold.model.history import Call, Datum, Message
+from retold.model.secrets import MASK, Masker
 from retold.model.value import Json, Value
 from retold.session.session import Run
 from retold.session.spend import added
@@ -75,6 +77,10 @@ class Chat(Wire, frozen=True):
     cost: None = None
 
 
+Payloads = defaultdict[str | None, list[Datum]]
+"""A run's payloads, by the message that each came during or after."""
+
+MAX_ERROR = 1000
 _EPOCH = datetime.fromisoformat("1970-01-01T00:00Z")
 
 
@@ -84,6 +90,7 @@ def chat(run: Run) -> Chat:
     items = [] if failed else chat_items(run)
     attempts = [attempt for attempt in run.attempts if not attempt.aside]
     errors = [attempt.error for attempt in attempts if attempt.error is not None]
+    error = run.error if failed else errors[-1] if errors else None
     # Clients demand both times, which some sources do not record.
     created = run.started_at or run.meta.created_at or _EPOCH
     usages = [attempt.usage for attempt in attempts if attempt.usage and attempt.error is None]
@@ -96,7 +103,7 @@ def chat(run: Run) -> Chat:
         output="".join(item.content for item in items if type(item) is TextItem) or None,
         emitted=[Payload(item.tool, item.payload) for item in items if type(item) is DataItem],
         transcript=items,
-        error=run.error if failed else errors[-1] if errors else None,
+        error=error and public_error(error, run),
         token_usage=TokenUsage(
             used.input_tokens,
             used.cache_read_tokens,
@@ -110,8 +117,37 @@ def chat(run: Run) -> Chat:
     )
 
 
+def public_error(error: str, run: Run) -> str:
+    """Providers quote keys and call ids in their errors, and a traceback quotes the source."""
+    if (traceback := error.find("Traceback (most recent call last)")) >= 0:
+        error = error[:traceback] + error.rstrip().rpartition("\n")[2]
+    for call in run.calls():
+        # A shorter id, such as `1`, would match ordinary words.
+        if len(call.block.id) >= 6:
+            error = error.replace(call.block.id, MASK)
+    return Masker().text(error)[:MAX_ERROR]
+
+
 def chat_items(run: Run) -> list[Item]:
-    """The items so far, whatever the run's status. Only a tool or data item separates prose."""
+    """The items so far, whatever the run's status."""
+    data: Payloads = defaultdict(list)
+    for datum in run.data:
+        data[datum.message].append(datum)
+    return items_of(filter(speaks, run.history), data, opening=True)
+
+
+def speaks(message: Message) -> bool:
+    return message.origin == "model" and message.counts
+
+
+def items_of(messages: Iterable[Message], data: Payloads, opening: bool) -> list[Item]:
+    """The items of a stretch of a run. Only a tool or data item separates prose.
+
+    The `opening` stretch also has the data that came before any message.
+    """
+    pieces: list[Text | Call | Datum] = [*data[None]] if opening else []
+    for message in messages:
+        pieces += _pieces(message, data[message.id])
     items: list[Item] = []
     prose: list[Text] = []
 
@@ -120,17 +156,17 @@ def chat_items(run: Run) -> list[Item]:
             items.append(TextItem(content, _links(c for text in prose for c in text.citations)))
         prose.clear()
 
-    for piece in _pieces(run):
+    for piece in pieces:
         if isinstance(piece, Text):
             prose.append(piece)
-        elif item := item_of(piece):
+        elif item := _item(piece):
             end_prose()
             items.append(item)
     end_prose()
     return items
 
 
-def item_of(call: Call | Datum) -> ToolItem | DataItem | None:
+def _item(call: Call | Datum) -> ToolItem | DataItem | None:
     """None for a call of an emit tool whose arguments have not all arrived."""
     if isinstance(call, Datum):
         return DataItem(call.tool, call.payload)
@@ -140,23 +176,14 @@ def item_of(call: Call | Datum) -> ToolItem | DataItem | None:
     if call.emit and isinstance(block.arguments, dict):
         return DataItem(block.name, block.arguments)
     status: Any = "error" if call.status == "denied" else call.status
-    if not (block.server and block.name == "web_search"):
+    # A live client learns a search's queries only with its result.
+    if not (block.server and block.name == "web_search" and call.results):
         return ToolItem(block.name, status)
     found = _links(citation for result in call.results for citation in result.citations)
     return ToolItem(block.name, status, _queries(block.arguments), found)
 
 
-def _pieces(run: Run) -> Iterator[Text | Call | Datum]:
-    data: defaultdict[str | None, list[Datum]] = defaultdict(list)
-    for datum in run.data:
-        data[datum.message].append(datum)
-    yield from data[None]
-    for message in run.history:
-        if message.origin == "model" and message.counts:
-            yield from _pieces_of(message, data[message.id])
-
-
-def _pieces_of(message: Message, data: list[Datum]) -> Iterator[Text | Call | Datum]:
+def _pieces(message: Message, data: list[Datum]) -> Iterator[Text | Call | Datum]:
     calls = iter(message.calls)
     yield from (datum for datum in data if datum.blocks == 0)
     for count, block in enumerate(message.content, 1):

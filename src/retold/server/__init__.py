@@ -1,0 +1,1 @@
+"""Serving sessions over HTTP: the chat API, its live streams and the viewer."""
