@@ -1,7 +1,7 @@
 """What an editing tool was asked to do, as a diff, however its agent spells that."""
 
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -77,9 +77,9 @@ def _lines(text: str) -> list[str]:
 def _compared(before: str, after: str) -> Iterator[str]:
     old, new = _lines(before), _lines(after)
     small = len(old) * len(new) <= MAX_COMPARED
-    blocks = SequenceMatcher(None, old, new).get_matching_blocks() if small else []
+    same = SequenceMatcher(None, old, new).get_matching_blocks() if small else []
     i = j = 0
-    for in_old, in_new, size in blocks or [(len(old), len(new), 0)]:
+    for in_old, in_new, size in same or [Match(len(old), len(new), 0)]:
         yield from (f"-{line}" for line in old[i:in_old])
         yield from (f"+{line}" for line in new[j:in_new])
         i, j = in_old + size, in_new + size

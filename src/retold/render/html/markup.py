@@ -3,6 +3,7 @@
 Nothing read from a log is `bytes`, so nothing from a log can become markup by an oversight.
 """
 
+import html
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -23,26 +24,36 @@ def el(selector: str, *children: Child, **attributes: str | bool | None) -> Html
         if value is not None and value is not False:
             text = b"" if value is True else escaped(value).replace(b'"', b"&quot;")
             start += b' %b="%b"' % (name.replace("_", "-").encode(), text)
-    return b"%b>%b%b" % (start, joined(children), end)
+    pieces = [start, b">"]
+    _gather(pieces, children)
+    pieces.append(end)
+    return b"".join(pieces)
 
 
-def joined(children: Iterable[Child]) -> Html:
-    return b"".join(
-        [
-            child
-            if isinstance(child, bytes)
-            else escaped(child)
-            if isinstance(child, str)
-            else joined(child)
-            for child in children
-            if child
-        ]
-    )
+def around(selector: str, *children: Child, **attributes: str | None) -> Child:
+    """An element that is not put together yet, to spare a copy of megabytes at every level."""
+    end = _tags(selector)[1]
+    return el(selector, **attributes).removesuffix(end), children, end
+
+
+def joined(*children: Child) -> Html:
+    pieces: list[Html] = []
+    _gather(pieces, children)
+    return b"".join(pieces)
+
+
+def _gather(pieces: list[Html], children: Iterable[Child]) -> None:
+    for child in children:
+        if isinstance(child, bytes):
+            pieces.append(child)
+        elif isinstance(child, str):
+            pieces.append(escaped(child))
+        elif child:
+            _gather(pieces, child)
 
 
 def escaped(text: str) -> Html:
-    data = inert(text).encode(errors="replace")
-    return data.replace(b"&", b"&amp;").replace(b"<", b"&lt;").replace(b">", b"&gt;")
+    return html.escape(inert(text), quote=False).encode(errors="replace")
 
 
 def is_web(url: str) -> bool:

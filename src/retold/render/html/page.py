@@ -8,7 +8,7 @@ from pathlib import Path
 
 from retold.render import words
 from retold.render.html.chart import short
-from retold.render.html.markup import Child, Html, el
+from retold.render.html.markup import Child, Html, around, el, joined
 from retold.session.spend import Spend
 
 _ICON = (
@@ -60,8 +60,8 @@ def page(
     )
     keys = (el("dt", (el("kbd", key) for key in k.split())) + el("dd", v) for k, v in _KEYS.items())
     help = el("dialog", el("h2", "Keys"), el("dl", keys))
-    body = el("body", bar, help, *content, data_live=live)
-    return b'<!doctype html>\n<html lang="en">%b%b</html>\n' % (head, body)
+    body = around("body", bar, help, *content, data_live=live)
+    return joined(b"<!doctype html>", around("html", head, body, lang="en"))
 
 
 def policy(served: bool) -> str:
@@ -76,6 +76,14 @@ def policy(served: bool) -> str:
 
 def button(action: str, text: str, title: str) -> Html:
     return el("button", text, type="button", data_action=action, title=title, aria_label=title)
+
+
+READING_CONTROLS = (
+    el("input.find", type="search", placeholder="Find", aria_label="Find in this page"),
+    el("output.found"),
+    button("conversation", "Conversation", "Conversation only (c)"),
+    button("open", "Expand", "Open or close everything (o)"),
+)
 
 
 def byline(parts: Iterable[Child]) -> Html:

@@ -32,10 +32,13 @@ class Row(NamedTuple):
     selector: str
     draw: Callable[..., Html]
     arguments: tuple[Any, ...]
+    alias: str | None = None
+    """The id of the message of results that begins here, which has no row of its own."""
 
     def html(self) -> Html:
-        anchor = el("a.anchor", href=f"#{self.id}", aria_label="Link to this", tabindex="-1")
-        return el(self.selector, self.draw(*self.arguments), anchor, id=self.id)
+        anchor = el("a.anchor", href=f"#{self.id}", title="Link to this", tabindex="-1")
+        alias = el("span", id=self.alias) if self.alias else None
+        return el(self.selector, alias, self.draw(*self.arguments), anchor, id=self.id)
 
 
 def message_id(message: str, prefix: str = "") -> str:
@@ -43,19 +46,41 @@ def message_id(message: str, prefix: str = "") -> str:
     return f"{prefix}m-{quote(message, safe='')}"
 
 
-def rows(session: Session, prefix: str = "") -> Iterator[Row]:
-    """`prefix` keeps the ids of several sessions in one page apart."""
+def subagent_id(subagent: str) -> str:
+    """The id of a subagent's row. With a slash, it is the prefix of the rows inside."""
+    return f"a-{quote(subagent, safe='')}"
+
+
+def rows(session: Session, page: str = "", within: str = "") -> Iterator[Row]:
+    """`page` keeps the ids of several sessions apart, and `within` is a subagent's prefix."""
+    prefix = page + within
     seen = Counter[str]()
+    replies = {id(m.content[0]): m.id for m in session.history if m.content}
     place, running = f"{prefix}start", False
 
-    def row(id: str, kind: str, draw: Callable[..., Html], *arguments: Any) -> Row:
-        seen[id] += 1
-        return Row(id if seen[id] == 1 else f"{id}:{seen[id]}", f"div.row.{kind}", draw, arguments)
+    def unique(name: str) -> str:
+        seen[name] += 1
+        return name if seen[name] == 1 else f"{name}:{seen[name]}"
+
+    def row(name: str, kind: str, draw: Callable[..., Html], *arguments: Any) -> Row:
+        return Row(unique(name), f"div.row.{kind}", draw, arguments)
+
+    def alias(entry: Entry) -> str | None:
+        first = entry.call.results[0] if isinstance(entry, Tool) and entry.call.results else None
+        name = replies.get(id(first))
+        return name and unique(message_id(name, prefix))
 
     def subagent(child: Session) -> Row:
-        id = f"{prefix}a-{quote(child.meta.id, safe='')}"
-        inside = tuple(row for row in rows(child, f"{id}/") if row.draw is not _run)
-        return row(id, "step", _subagent, words.one_line(child.title, 200), _figures(child), inside)
+        name = subagent_id(child.meta.id)
+        inside = tuple(row for row in rows(child, page, f"{name}/") if row.draw is not _run)
+        return row(
+            page + name,
+            "step",
+            _subagent,
+            words.one_line(child.title, 200),
+            _figures(child),
+            inside,
+        )
 
     for entry in outline(session):
         if isinstance(entry, Words | Tool | Piece):
@@ -63,7 +88,7 @@ def rows(session: Session, prefix: str = "") -> Iterator[Row]:
             place = message_id(message.id, prefix)
             if drawn := _said(entry, session.meta.workspace, running):
                 kind = drawn[0] if message.counts else f"{drawn[0]}.{message.standing}"
-                yield row(place, kind, *drawn[1:])
+                yield row(place, kind, *drawn[1:])._replace(alias=alias(entry))
             yield from map(subagent, entry.subagents if isinstance(entry, Tool) else ())
         elif isinstance(entry, RunStart):
             run, place = entry.run, f"{prefix}run-{entry.number}"
@@ -117,7 +142,7 @@ def when(time: datetime | None, form: str = "%Y-%m-%d %H:%M") -> Html:
 
 
 def badge(status: str) -> Html:
-    return el("span.badge", status, data_status=status)
+    return el("span.badge", "N/A" if status == "na" else status, data_status=status)
 
 
 def _run(number: int, status: str, started: datetime | None, figures: str) -> Html:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from retold.model.events import Problem
+from retold.pricing import pricer
 from retold.render import words
 from retold.render.html.chart import Point, chart, short
-from retold.render.html.markup import Html, el, fold_out
-from retold.render.html.page import button, byline, page, spend_tiles, tiles
+from retold.render.html.markup import Html, around, el, fold_out
+from retold.render.html.page import READING_CONTROLS, byline, page, spend_tiles, tiles
 from retold.render.html.rows import message_id, rows
 from retold.session.session import Session
-from retold.session.spend import billed, spend_of
+from retold.session.spend import billed
 
 MAX_PROBLEMS = 500
 
@@ -26,15 +28,9 @@ def assembled(
     home: str | None = None,
     live: str | None = None,
 ) -> Html:
-    controls = (
-        el("input.find", type="search", placeholder="Find", aria_label="Find in this session"),
-        el("output.found"),
-        button("conversation", "Conversation", "Conversation only (c)"),
-        button("open", "Expand", "Open or close everything (o)"),
-    )
-    main = el("main", panels["overview"], el("div", shown, id="rows"))
-    content = el("div.session", panels["runs"], main)
-    return page(_title(session), content, home=home, controls=controls, live=live)
+    main = around("main", panels["overview"], around("div", shown, id="rows"))
+    content = around("div.session", panels["runs"], main)
+    return page(_title(session), content, home=home, controls=READING_CONTROLS, live=live)
 
 
 def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
@@ -45,7 +41,7 @@ def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
         byline([*words.byline(session), words.taint(session.convo.taint), *notes]),
         tiles([*_counts(session), *spend_tiles(session.spend())]),
         el("div.charts", _charts(session)),
-        problems(session),
+        problems(session.problems),
         id="overview",
     )
     runs = (
@@ -61,8 +57,7 @@ def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
     return {"overview": summary, "runs": el("nav", runs, id="runs", aria_label="Runs")}
 
 
-def problems(session: Session) -> Html:
-    found = session.problems
+def problems(found: Sequence[Problem]) -> Html:
     if not found:
         return b""
     items = [el("li", str(problem)) for problem in found[:MAX_PROBLEMS]]
@@ -96,12 +91,13 @@ def _charts(session: Session) -> Iterator[Html]:
     """Of the session's own turns: a subagent has a context of its own."""
     context: list[Point] = []
     cost: list[Point] = []
+    price = pricer()
     for turn in billed(session.attempts):
         if turn.answered:
             label, href = f"turn {len(cost) + 1:,}", f"#{message_id(turn.id)}"
             size = turn.usage.input_tokens if turn.usage and turn.requests == 1 else None
             context.append(Point(label, size, href))
-            cost.append(Point(label, spend_of([turn]).cost_usd, href))
-    if len(cost) > 1:
-        yield chart("Context size", context, lambda size: f"{short(size)} tokens", "area")
-        yield chart("Cost per turn", cost, words.dollars, "bars")
+            paid = price(turn.model, turn.time, turn.usage, turn.requests) if turn.usage else None
+            cost.append(Point(label, paid, href))
+    yield chart("Context size", context, lambda size: f"{short(size)} tokens", "area")
+    yield chart("Cost per turn", cost, words.dollars, "bars")

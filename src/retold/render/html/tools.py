@@ -11,13 +11,17 @@ from retold.render.html.markup import Child, Html, el, fold_out
 from retold.render.html.prose import footnotes
 from retold.render.html.values import fields, part, pre
 
+_PLANS = ("todos", "plan")
+_TASK = ("content", "step", "description")
+
 
 def tool(call: Call, workspace: str | None, running: bool) -> Html:
     if call.emit:
         return card(call.block.name, call.block.input)
     given = call.block.input
     edit = edit_of(given) if call.profile.kind == "write" else None
-    gist = (edit and edit.files) or words.gist(call, 240)
+    tasks = _tasks(given)
+    gist = (edit and edit.files) or _progress(tasks) or words.gist(call, 240)
     if workspace and len(workspace) > 1 and call.profile.kind in ("read", "write"):
         gist = gist.replace(f"{workspace}/", "")
     status = "unanswered" if call.status == "pending" and not running else call.status
@@ -28,6 +32,12 @@ def tool(call: Call, workspace: str | None, running: bool) -> Html:
         el("small", tally(edit) if edit and status == "ok" else _outcome(call, status)),
     ]
     arguments = [fields(edit.rest), diff(edit)] if edit else _arguments(call)
+    if tasks:
+        items = (el("li", text, data_state=state) for text, state in tasks)
+        arguments = (
+            el("ul.tasks", items),
+            fields({k: v for k, v in given.items() if k not in _PLANS}),
+        )
     return fold_out(f"line.tool.{status}", summary, arguments, map(result, call.results))
 
 
@@ -50,6 +60,25 @@ def _arguments(call: Call) -> Child:
         if len(rest) < len(given):
             return el("pre.command", command), fields(rest)
     return None if given is None else fields(given)
+
+
+def _tasks(given: Any) -> list[tuple[str, str]]:
+    """The text and state of each item, where the arguments are an agent's to-do list."""
+    items = next(filter(None, map(given.get, _PLANS)), None) if isinstance(given, dict) else None
+    tasks = []
+    for item in items if isinstance(items, list) else ():
+        match item:
+            case {"status": str(state)} if text := next(filter(None, map(item.get, _TASK)), None):
+                tasks.append((str(text), state))
+            case _:
+                return []
+    return tasks
+
+
+def _progress(tasks: list[tuple[str, str]]) -> str:
+    done = sum(state == "completed" for _, state in tasks)
+    doing = [words.one_line(text) for text, state in tasks if state == "in_progress"]
+    return " · ".join([f"{done} of {len(tasks)} done", *doing]) if tasks else ""
 
 
 def _outcome(call: Call, status: str) -> str:

@@ -51,7 +51,7 @@ const actions = {
   conversation: () => press("conversation", root.classList.toggle("conversation")),
   open() {
     const open = root.classList.toggle("opened");
-    for (const details of $$("details:is(.line, .more, .case)")) details.open = open;
+    for (const details of $$("details:is(.line, .more)")) details.open = open;
     press("open", open);
   },
 };
@@ -108,10 +108,10 @@ addEventListener("click", ({ target }) => {
   else if (target.matches("img.media")) target.classList.toggle("zoomed");
   else if (target.matches("dialog")) target.close();
 });
-addEventListener("change", ({ target }) => target.matches("select, [type=date]") && target.form.submit());
+addEventListener("change", ({ target }) => target.matches("select") && target.form.submit());
 
 function showLinked() {
-  const linked = document.getElementById(location.hash.slice(1));
+  const linked = document.getElementById(location.hash.slice(1))?.closest(".row, .entry");
   if (!linked) return;
   reveal(linked);
   const details = $(":scope > details", linked);

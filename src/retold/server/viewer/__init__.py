@@ -1,0 +1,1 @@
+"""The local viewer that `retold serve` runs."""

@@ -1,0 +1,58 @@
+"""The sessions that a viewer may show. A request names one by a key, and never by a path."""
+
+import os
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import TypeVar
+
+from retold.catalog import queries
+from retold.catalog.filters import Given
+from retold.catalog.results import Listed, Listing, Match, Report
+
+T = TypeVar("T", Listed, Match)
+
+
+def key_of(path: str) -> str:
+    """Sessions of different files can share an id, so a link names the file."""
+    return sha256(path.encode()).hexdigest()[:16]
+
+
+class Shelf:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        """With no paths, it holds what is in the usual folders."""
+        self._roots = [path.resolve() for path in paths]
+        self._files: dict[str, Path] = {}
+
+    def listing(self, filters: Given) -> Listing:
+        found = queries.ls(*self._roots, **filters)
+        return Listing(self._admitted(found.sessions), found.skipped)
+
+    def search(self, text: str, filters: Given) -> list[Match]:
+        return self._admitted(queries.search(text, *self._roots, **filters).matches)
+
+    def usage(self, by: str, filters: Given) -> Report:
+        return queries.usage(*self._roots, by=by, **filters)
+
+    def threads(self) -> dict[str, Path]:
+        """By session id and, as `retold.asgi` names them, by file name. The latest wins."""
+        files = [(one.id, Path(one.path)) for one in reversed(self.listing({}).sessions)]
+        return {path.stem: path for _, path in files} | dict(files)
+
+    def file(self, name: str) -> Path | None:
+        """The file with this key, or else of the session with this id."""
+        if name not in self._files and (path := self.threads().get(name)):
+            return path
+        path = self._files.get(name)
+        return path if path and self._is_inside(path) else None
+
+    def _admitted(self, found: list[T]) -> list[T]:
+        inside = {path for path in {one.path for one in found} if self._is_inside(Path(path))}
+        self._files.update((key_of(path), Path(path)) for path in inside)
+        return [one for one in found if one.path in inside]
+
+    def _is_inside(self, path: Path) -> bool:
+        """A link in a folder that was named could lead out of it."""
+        if not self._roots or not path.is_symlink():
+            return True
+        return any(map(Path(os.path.realpath(path)).is_relative_to, self._roots))
