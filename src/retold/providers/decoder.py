@@ -1,0 +1,213 @@
+"""What every provider's response decoder shares: bytes are pushed in, and events come out.
+
+The events do not depend on how the bytes were chunked. A decoder never raises: what it cannot
+read becomes a problem, and a response that does not reach its end becomes a failed attempt.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from retold.model import events as e
+from retold.model.blocks import Block, Citation, Reasoning, Text, ToolCall, parse_arguments
+from retold.model.usage import Usage
+from retold.model.value import loads
+from retold.providers.failures import CUT_SHORT, Failure, failure_of
+from retold.providers.framing import MAX_PENDING, Framer, TooLarge, documents
+from retold.providers.wire import MISSHAPEN, made_up_id
+
+MAX_PROBLEMS = 20
+"""For one response. The last one says that there are more."""
+
+
+class Shape(msgspec.Struct, gc=False):
+    """Part of a provider's JSON. Only the fields that are named get decoded."""
+
+
+class Decoder:
+    """Decodes the response to one attempt. Feed it decompressed bytes, and always close it."""
+
+    parse: Callable[[Any], Any]
+    """From one event's JSON, or a whole body's, to what `take` wants."""
+
+    def __init__(
+        self, attempt: str, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.attempt, self.status, self.headers = attempt, status, headers
+        self.failure: Failure | None = None
+        self.finished = False
+        """The provider has marked the response's end."""
+        self.out: list[e.Event] = []
+        self.blocks: list[Block] = []
+        """Each as it was when it began."""
+        self.places: dict[Hashable, int] = {}
+        """Where each block is, by the provider's own key for it."""
+        self.pieces: dict[int, list[str]] = {}
+        """The text, or the arguments, streamed into each block."""
+        self._open_calls: dict[int, Any] = {}
+        self._facts: dict[str, Any] = {}
+        self._problems: set[str] = set()
+        self._framer: Framer | None = Framer(None if status < 300 else False)
+
+    def take(self, chunk: Any) -> None:
+        raise NotImplementedError
+
+    def wind_up(self) -> None:
+        """Emit whatever was held back for the response's end."""
+
+    def feed(self, chunk: bytes) -> list[e.Event]:
+        out = self.out = []
+        if self._framer is None:
+            return out
+        try:
+            for data in self._framer.feed(chunk):
+                try:
+                    parsed = self.parse(data)
+                except MISSHAPEN:
+                    self._salvage(data.decode(errors="replace"))
+                    continue
+                try:
+                    self.take(parsed)
+                except MISSHAPEN as error:
+                    self._damaged(error, data.decode(errors="replace"))
+        except TooLarge:
+            message = f"one piece of the response is over {MAX_PENDING // 2**20} MiB"
+            self.fail(Failure(f"{message}; the rest was not read", retryable=False))
+            self._framer = None
+            out += self._end(None)
+        return out
+
+    def close(self, failure: Failure | None = None) -> list[e.Event]:
+        """The last events. `failure` is why the bytes stopped, and counts if that was early."""
+        framer, self._framer, self.out = self._framer, None, []
+        if framer is None:
+            return []
+        try:
+            last, text = framer.close()
+        except TooLarge:
+            last, text = [], ""
+        if self.status >= 300:
+            self.fail(failure_of(self.status, _value(text), self.headers))
+        else:
+            for piece in (*(data.decode(errors="replace") for data in last), *documents(text)):
+                # What is torn here is the cut itself, which the attempt's error reports.
+                if not isinstance(_value(piece), str):
+                    self._salvage(piece)
+            if text and not self._facts and not self.blocks and text[0] not in "{[de":
+                failure = failure or failure_of(self.status, f"not a model's response: {text}")
+        return self.out + self._end(failure)
+
+    def _end(self, failure: Failure | None) -> list[e.Event]:
+        self.out = []
+        self.end_calls()
+        try:
+            self.wind_up()
+        except MISSHAPEN as error:
+            self._damaged(error, "")
+        if not self.finished:
+            self.fail(failure or CUT_SHORT)
+        return self.out
+
+    def _salvage(self, text: str) -> None:
+        if text.strip() not in ("", "[DONE]"):
+            try:
+                self.take(self.parse(msgspec.json.encode(loads(text))))
+            except MISSHAPEN as error:
+                self._damaged(error, text)
+
+    def _damaged(self, error: Exception, text: str) -> None:
+        message = f"a piece of the response cannot be read ({error}); skipped"
+        self._problem(e.Problem("damaged", message, lost=True, record=text.strip() or None))
+
+    def unknown(self, what: str, record: Any = None) -> None:
+        self._problem(e.Problem("unknown", f"{what} is not understood; skipped", record=record))
+
+    def _problem(self, problem: e.Problem) -> None:
+        if len(self._problems) == MAX_PROBLEMS - 1:
+            problem = e.Problem("damaged", "more of the response cannot be read", lost=True)
+        key = problem.message if problem.kind == "unknown" else str(len(self._problems))
+        if key not in self._problems and len(self._problems) < MAX_PROBLEMS:
+            self._problems.add(key)
+            self.out.append(problem)
+
+    def note(self, **facts: str | Usage | None) -> None:
+        """State those facts about the attempt that are news."""
+        news: dict[str, Any] = {
+            name: fact for name, fact in facts.items() if fact and fact != self._facts.get(name)
+        }
+        if news:
+            self._facts |= news
+            self.out.append(e.Responded(self.attempt, **news))
+
+    def finish(self, stop: str | None, usage: Usage | None = None) -> None:
+        self.end_calls()
+        self.finished = True
+        self.note(stop=stop or "unknown", usage=usage)
+
+    def fail(self, failure: Failure) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self.note(error=failure.message, error_kind=failure.kind)
+
+    def fail_with(self, error: Any) -> None:
+        self.fail(failure_of(self.status, error, self.headers))
+
+    def add(self, block: Block, key: Hashable = None) -> int:
+        index = self.places[key] = len(self.blocks)
+        if type(block) is ToolCall and not block.id:
+            block = msgspec.structs.replace(block, id=made_up_id(self.attempt, index))
+        self.blocks.append(block)
+        self.pieces[index] = [block.text] if isinstance(block, Text | Reasoning) else []
+        self.out.append(e.Responded(self.attempt, [block]))
+        return index
+
+    def write(self, key: Hashable, text: str, blank: Text | Reasoning) -> None:
+        """Extend the block with this key if it is the last, and else begin one like `blank`."""
+        index = self.places.get(key)
+        if index == len(self.blocks) - 1:
+            self.pieces[index].append(text)
+            self.out.append(e.Delta(self.attempt, index, text))
+        else:
+            self.add(msgspec.structs.replace(blank, text=text), key)
+
+    def amend(self, key: Hashable, **facts: Any) -> None:
+        self.out.append(e.Amended(self.attempt, self.places[key], **facts))
+
+    def cite(self, key: Hashable, citations: Iterable[Citation]) -> None:
+        if found := tuple(citations):
+            if key in self.places:
+                self.amend(key, citations=found)
+            else:
+                self.add(Text("", found), key)
+
+    def begin_call(self, call: ToolCall, key: Hashable) -> None:
+        """Its arguments follow in pieces. Those that it has now count only if none does."""
+        index = self.add(msgspec.structs.replace(call, arguments=None, raw=None), key)
+        self._open_calls[index] = call
+
+    def end_call(self, index: int, whole: bool = True) -> None:
+        if (call := self._open_calls.pop(index, None)) is None:
+            return
+        text = "".join(self.pieces[index])
+        if text and call.raw is not None:
+            self.out.append(e.Amended(self.attempt, index, raw=text))
+        elif text.strip():
+            self.out.append(e.Amended(self.attempt, index, *parse_arguments(text)))
+        elif whole:
+            self.out.append(e.Amended(self.attempt, index, call.arguments, call.raw))
+
+    def forget_call(self, index: int) -> None:
+        """Its arguments are known better than from its pieces."""
+        self._open_calls.pop(index, None)
+
+    def end_calls(self) -> None:
+        for index in list(self._open_calls):
+            self.end_call(index, whole=self._framer is not None or self.finished)
+
+
+def _value(text: str) -> Any:
+    try:
+        return loads(text)
+    except (ValueError, RecursionError):
+        return text
