@@ -3,20 +3,34 @@ from typing import TYPE_CHECKING
 
 import click
 
+from retold.cli.evals import case_option, cases_in, emit, saved_among
 from retold.cli.output import BAD_INPUT, print_bytes, progress, warn, warn_of
 from retold.cli.paths import files_of, parse_runs
 from retold.errors import RetoldError
 
 if TYPE_CHECKING:
+    from retold.evals.results import Result
+    from retold.evals.saved import SavedEval
     from retold.export import Options
 
-FORMATS = ("transcript", "chat", "session", "atif", "retold", "markdown")
+FORMATS = (
+    "transcript",
+    "chat",
+    "session",
+    "atif",
+    "retold",
+    "anthropic",
+    "openai",
+    "markdown",
+    "html",
+)
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--to", required=True, type=click.Choice(FORMATS, case_sensitive=False))
 @click.option("-o", "--output", metavar="OUT", help="A file, or a folder for many sessions.")
+@case_option
 @click.option(
     "--run", "--runs", "runs", metavar="N[-M]", callback=parse_runs, help="Only these runs."
 )
@@ -33,29 +47,69 @@ def export(
     paths: tuple[str, ...],
     to: str,
     output: str | None,
+    case: str | None,
     runs: range | None,
     redact: tuple[str, ...],
     no_tool_output: bool,
 ) -> None:
-    """Write sessions in another format.
+    """Write sessions, or the cases of a saved eval, in another format.
 
     \b
     Examples:
       retold export run.jsonl --to markdown --run 2-3
       retold export logs/ --to atif -o trajectories/
+      retold export results --case support/17 --to html -o case.html
     """
     from retold.export import Options, masker_for
 
     options = Options(runs, tuple(filter(None, redact)) if redact else None, not no_tool_output)
     masker_for(options.redact or ())
-    files = files_of(paths)
-    many = len(files) > 1 or any(Path(path).is_dir() for path in paths)
-    if output and (many or output.endswith(("/", "\\")) or Path(output).is_dir()):
-        _into_folder(files, to, Path(output), options)
-    elif len(files) > 1:
-        raise RetoldError(f"{len(files):,} sessions need a folder: add -o DIR")
+    saved = saved_among(paths)
+    cases = [result for result in cases_in(saved, case) if result.verdict != "skipped"]
+    files = [] if saved else files_of(paths)
+    count = len(files) + len(cases)
+    many = count > 1 or (case is None and any(Path(path).is_dir() for path in paths))
+    in_folder = output and (many or output.endswith(("/", "\\")) or Path(output).is_dir())
+    out = None if output in (None, "-") else Path(str(output))
+    if not count:
+        raise RetoldError("no case was run, so there is nothing to export")
+    if count > 1 and not (out and in_folder):
+        raise RetoldError(
+            f"{count:,} sessions need a folder: add -o DIR" + " or --case" * bool(saved)
+        )
+    if saved:
+        _cases(saved, cases, to, out, bool(in_folder), options)
+    elif out and in_folder:
+        _into_folder(files, to, out, options)
     else:
-        _one(files[0], to, None if output in (None, "-") else Path(str(output)), options)
+        _one(files[0], to, out, options)
+
+
+def _cases(
+    saved: "SavedEval",
+    cases: "list[Result]",
+    to: str,
+    output: Path | None,
+    in_folder: bool,
+    options: "Options",
+) -> None:
+    from retold.export.cases import exported_case, file_names
+    from retold.render.words import plural
+
+    if output is None or not in_folder:
+        data, notes = exported_case(saved, cases[0], to, options)
+        emit([data], output)
+        warn_of(notes)
+        return
+    notes = []
+    for result, name in progress(
+        zip(cases, file_names(cases, to), strict=True), len(cases), "Exporting"
+    ):
+        data, more = exported_case(saved, result, to, options)
+        emit([data], output / name)
+        notes += [f"{output / name}: {note}" for note in more if not note.startswith("0 ")]
+    warn_of(notes)
+    warn(f"wrote {plural(len(cases), 'case')} to {output}")
 
 
 def _one(path: Path, to: str, output: Path | None, options: "Options") -> None:

@@ -4,12 +4,22 @@ from typing import TYPE_CHECKING
 
 import click
 
-from retold.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, print_json, progress, warn_of
+from retold.cli.evals import (
+    STATUSES,
+    cluster_option,
+    gate_options,
+    saved_among,
+    watching,
+    write_report,
+)
+from retold.cli.filters import filter_options
+from retold.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, print_json, progress, warn, warn_of
 from retold.cli.paths import files_of
 from retold.errors import RetoldError
 
 if TYPE_CHECKING:
-    from retold.scoring.logs import Graded
+    from retold.evals.saved import SavedEval
+    from retold.scoring.logs import Checks, Graded
 
 _VERDICTS = {"passed": ("pass", "green"), "failed": ("FAIL", "bold red"), "na": ("n/a", "yellow")}
 
@@ -23,7 +33,7 @@ class Score(click.Command):
 
 
 @click.command(cls=Score)
-@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
 @click.option(
     "-c", "--check", "expressions", multiple=True, metavar="EXPR", help="A built-in scorer."
 )
@@ -35,28 +45,91 @@ class Score(click.Command):
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Your own scorers.",
 )
+@filter_options
+@cluster_option
+@gate_options
+@click.option("-o", "--output", metavar="DIR", help="Keep a regraded eval here.")
 @click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
 def score(
-    paths: tuple[str, ...], expressions: tuple[str, ...], files: tuple[Path, ...], as_json: bool
+    paths: tuple[str, ...],
+    expressions: tuple[str, ...],
+    files: tuple[Path, ...],
+    filters: dict[str, str],
+    cluster: str | None,
+    output: str | None,
+    as_json: bool,
+    **gate: float | None,
 ) -> None:
-    """Grade sessions against checks.
+    """Grade sessions against checks, or regrade a saved eval.
+
+    With no checks, a saved eval is graded by the scorers that its file has now.
 
     \b
     Examples:
       retold score run.jsonl --check 'tool_called("lookup")'
       retold score logs/ --check 'never(kind="shell", matches="rm -rf")'
+      retold score results -o regraded
     """
-    from retold.scoring.logs import Checks, grade_files, scorers_of
+    from retold.scoring.logs import Checks
+
+    checks = Checks(expressions, files)
+    limits = {name: value for name, value in gate.items() if value is not None}
+    if saved := saved_among(paths):
+        if filters:
+            raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
+        _regrade(saved, checks, limits, cluster, output, as_json)
+    elif limits or output:
+        raise RetoldError("--min-pass, --max-na and -o are for a saved eval")
+    elif checks == Checks():
+        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+    else:
+        _score_logs(paths, filters, checks, cluster, as_json)
+
+
+def _regrade(
+    saved: "SavedEval",
+    checks: "Checks",
+    limits: dict[str, float],
+    cluster: str | None,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    from tempfile import TemporaryDirectory
+
+    from msgspec.structs import replace
+
+    from retold.evals.regrade import own_checks, regrade
+
+    if not checks.expressions and not checks.files:
+        checks = own_checks(saved)
+        warn(f"grading with the scorers in {checks.files[0]}")
+    gate = replace(saved.manifest.gate, **limits)
+    with TemporaryDirectory() as scratch:
+        with watching() as watch:
+            new = regrade(saved, checks, Path(output or scratch), gate, cluster, watch)
+        write_report(new, "json" if as_json else "text", origin=None if output else saved.folder)
+        raise SystemExit(STATUSES[new.summary.verdict])
+
+
+def _score_logs(
+    paths: tuple[str, ...],
+    filters: dict[str, str],
+    checks: "Checks",
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    from retold.scoring.logs import grade_files, scorers_of
     from retold.scoring.score import label_of
 
-    if not expressions and not files:
-        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
-    checks = Checks(expressions, files)
     labels = [label_of(scorer) for scorer in scorers_of(checks)]
-    found = files_of(paths)
-    results = sorted(
-        progress(grade_files(found, checks), len(found), "Scoring"), key=lambda r: r.path
-    )
+    found = files_of(paths, filters)
+    if cluster:
+        from retold.evals.cluster import grade_files_on
+
+        graded = grade_files_on(cluster, found, checks)
+    else:
+        graded = grade_files(found, checks)
+    results = sorted(progress(graded, len(found), "Scoring"), key=lambda r: r.path)
     errors = [result.error for result in results if result.error]
     named = [
         result.error for result in results if result.error and Path(result.path) in map(Path, paths)

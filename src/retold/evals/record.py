@@ -4,8 +4,9 @@ The transcript is derived from the record alone, by the same code when a case is
 is regraded, so the two cannot disagree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import msgspec
 from msgspec.structs import asdict, replace
 
 from retold.evals.results import Case
@@ -31,6 +32,18 @@ class Record(Value, frozen=True):
     """What the subject returned, if that was a transcript or a trajectory."""
     judged: list[e.Event] = []
     """The log of the requests that its judges made."""
+
+
+def encoded(
+    events: list[bytes], returned: bytes | None = None, judged: Sequence[e.Event] = ()
+) -> bytes:
+    """A record's JSON, from the lines of its log and its transcript as they were encoded."""
+    parts = [b'{"events":[', b",".join(events).replace(b"\n", b""), b"]"]
+    if returned:
+        parts += b',"returned":', returned
+    if judged:
+        parts += b',"judged":', msgspec.json.encode(judged)
+    return b"".join([*parts, b"}"])
 
 
 def without_projection(transcript: Transcript) -> dict[str, object]:
@@ -96,15 +109,22 @@ def _ending(events: list[e.Event]) -> Transcript:
 
 def session_of(record: Record, case: Case, sample: Sample) -> Session:
     """The case as a session, to show or export."""
-    if record.returned is None or (_has_turns(record.events) and not record.returned.trajectory):
-        return fold(record.events or [e.header(e.Meta(case.key))])
-    return fold(_retold(transcript_of(record), case, sample))
+    returned, events = record.returned, record.events
+    if returned is None:
+        return fold(events or [e.header(e.Meta(case.key))])
+    if returned.trajectory or not _has_turns(events):
+        return fold(_retold(transcript_of(record), case, sample))
+    # The subject made its answer out of what the model said, and the answer is what was graded.
+    answer = e.Said("returned", [Text(returned.final_response)], "assistant", "model")
+    return fold([*events[:-1], *[answer] * bool(returned.final_response), events[-1]])
 
 
 def _retold(transcript: Transcript, case: Case, sample: Sample) -> Iterator[e.Event]:
     steps = transcript.trajectory.steps if transcript.trajectory else ()
     events = events_of_transcript(transcript, case.key)
-    yield next(events)
+    opening = next(events)
+    assert type(opening) is e.Header
+    yield e.header(replace(opening.session, title=case.key))
     if not any(step.source == "user" for step in steps):
         yield e.Said("prompt", [Text(sample.prompt)])
     yield from events

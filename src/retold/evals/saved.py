@@ -17,6 +17,8 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError, Unreadable
+from retold.evals.layout import CASES, MANIFEST, SAMPLES
+from retold.evals.layout import folder_of as folder_of
 from retold.evals.record import Record, session_of, transcript_of
 from retold.evals.results import VERSION, Case, Manifest, Result
 from retold.evals.summary import Summary, summarise
@@ -29,7 +31,6 @@ from retold.model.value import Value
 if TYPE_CHECKING:
     from retold.session.session import Session
 
-MANIFEST, SAMPLES, CASES = "eval.json", "samples.jsonl", "cases.jsonl"
 MAX_CASES = 10_000_000
 
 
@@ -51,12 +52,6 @@ class _Named(Value, frozen=True):
 decode_line = msgspec.json.Decoder(CaseLine).decode
 decode_record = msgspec.json.Decoder(Record).decode
 decode_sample = msgspec.json.Decoder(Sample).decode
-
-
-def folder_of(path: Path) -> Path | None:
-    """The saved eval that this path is, or is one of the files of."""
-    folder = path.parent if path.name in (MANIFEST, SAMPLES, CASES) else path
-    return folder if (folder / MANIFEST).is_file() and (folder / CASES).is_file() else None
 
 
 class SavedEval:
@@ -117,7 +112,7 @@ class SavedEval:
 
     def sample_json(self, case: Case) -> bytes:
         try:
-            return self._samples[case.variant.eval][case.sample]
+            return self.samples[case.variant.eval][case.sample]
         except KeyError:
             raise Unreadable(f"{self.folder / SAMPLES}: {case.key} has no sample") from None
 
@@ -163,7 +158,8 @@ class SavedEval:
                 offset += len(line)
 
     @cached_property
-    def _samples(self) -> dict[str, dict[str, bytes]]:
+    def samples(self) -> dict[str, dict[str, bytes]]:
+        """As JSON, by eval and id."""
         found: dict[str, dict[str, bytes]] = {}
         entry, named = (msgspec.json.Decoder(kind).decode for kind in (SampleLine, _Named))
         with (self.folder / SAMPLES).open("rb") as file:

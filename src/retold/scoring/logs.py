@@ -44,10 +44,14 @@ def scorers_of(given: Checks) -> list[Scorer]:
 def grade_files(paths: Sequence[Path], given: Checks) -> Iterator[Graded]:
     """In the order in which they finish."""
     scorers_of(given)
-    return (graded for _, graded in each_file(partial(grade_file, given), paths))
+    return (graded for _, graded in each_file(partial(_grade_by, given), paths))
 
 
-def grade_file(given: Checks, path: Path) -> Graded:
+def _grade_by(given: Checks, path: Path) -> Graded:
+    return grade_file(scorers_of(given), path)
+
+
+def grade_file(scorers: Sequence[Scorer], path: Path) -> Graded:
     name = printable_path(path)
     try:
         transcript, session = read_transcript(path)
@@ -56,7 +60,7 @@ def grade_file(given: Checks, path: Path) -> Graded:
             name, "skipped" if isinstance(error, Unrecognised) else "na", error=str(error)
         )
     sample = Sample(session.meta.id, [run.prompt.text for run in session.runs if run.prompt])
-    scores = grade(transcript, scorers_of(given), sample)
+    scores = grade(transcript, scorers, sample)
     return Graded(
         name, verdict(scores), session.meta.id, session.title, scores, len(session.problems)
     )

@@ -1,0 +1,182 @@
+"""One attempt at one case, from its task to the line that is saved. Workers run this."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cached_property, wraps
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.evals.eval import Eval
+from retold.evals.record import Record, encoded, spend_in, transcript_of
+from retold.evals.results import NO_SPEND, Case, Result, verdict_of
+from retold.evals.saved import CaseLine, decode_line, decode_record, decode_sample
+from retold.evals.spool import Spool
+from retold.evals.subjects import Retry, awaited, run_subject
+from retold.model import events as e
+from retold.model.blocks import Text
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.model.value import Value
+from retold.recording.plain import plain
+from retold.scoring.judge import judge_log
+from retold.scoring.score import Score, Scorer, grade
+from retold.session.fold import fold
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Task(Value, frozen=True, array_like=True):
+    case: Case
+    sample: bytes
+    attempt: int = 0
+    saved: bytes | None = None
+    """The line of a saved case, to grade it again and not run it."""
+
+
+class Outcome(Value, frozen=True, array_like=True):
+    line: bytes
+    verdict: str
+    cost_usd: float = 0.0
+    retry: Retry | None = None
+
+
+def outcome_of(result: Result, record: bytes = b"{}", retry: Retry | None = None) -> Outcome:
+    try:
+        line = _encode(CaseLine(result, msgspec.Raw(record)))
+        decode_line(line)
+    except (TypeError, ValueError):
+        # A scorer may have put anything in its Score.
+        scores = [_plain_score(score) for score in result.scores]
+        line = _encode(CaseLine(replace(result, scores=scores), msgspec.Raw(record)))
+    return Outcome(line + b"\n", result.verdict, result.cost_usd, retry)
+
+
+def _plain_score(score: Score) -> Score:
+    reason, scorer = (str(plain(text)) for text in (score.reason, score.scorer))
+    return Score(bool(score.passed), reason, float(score.value), scorer, bool(score.na))
+
+
+@dataclasses.dataclass
+class Job:
+    """What a worker needs to answer any task."""
+
+    evals: dict[str, Eval]
+    rebuild: Callable[[], dict[str, Eval]] | None = None
+    """Makes the evals again from their file, for a worker that cannot be sent them."""
+
+    def timeout(self, task: Task) -> float:
+        return self.evals[task.case.variant.eval].timeout
+
+    def run(self, task: Task, spool: Spool) -> Outcome:
+        case, sample = task.case, decode_sample(task.sample)
+        spool.begin(case.number)
+        if task.saved:
+            return self._regrade(decode_line(task.saved), sample)
+        attempt = run_subject(self.evals[case.variant.eval], case, sample, spool)
+        spool.finish(record := encoded(spool.lines, attempt.returned_json))
+        transcript = transcript_of(attempt.record, attempt.session)
+        # The subject may have changed its copy of the sample.
+        result, judged = self._graded(
+            _result(case, transcript), decode_sample(task.sample), transcript
+        )
+        if judged:
+            record = encoded(spool.lines, attempt.returned_json, judged)
+        return outcome_of(result, record, attempt.retry if transcript.errored_infra() else None)
+
+    def killed(self, task: Task, events: list[bytes], record: bytes | None, cause: str) -> Outcome:
+        """For a case whose worker is gone. It runs in the runner, so no user's code may."""
+        if task.saved:
+            line = decode_line(task.saved)
+            result, record = line.result, bytes(line.record)
+        elif record:
+            result = _result(task.case, transcript_of(decode_record(record)))
+        else:
+            ended = _cut_short(decode_record(encoded(events)).events, task, f"the subject {cause}")
+            result = replace(_result(task.case, transcript_of(ended)), verdict="failed")
+            return outcome_of(result, _encode(ended))
+        return outcome_of(replace(result, **_unscored(f"a scorer {cause}")), record)
+
+    def _regrade(self, line: CaseLine, sample: Sample) -> Outcome:
+        try:
+            record = decode_record(line.record)
+        except ValueError as error:
+            return outcome_of(replace(line.result, **_unscored(f"its record is damaged: {error}")))
+        result, judged = self._graded(line.result, sample, transcript_of(record))
+        changed = judged or record.judged
+        data = _encode(replace(record, judged=judged)) if changed else bytes(line.record)
+        return outcome_of(result, data)
+
+    def _graded(
+        self, result: Result, sample: Sample, transcript: Transcript
+    ) -> tuple[Result, list[e.Event]]:
+        """The result with its scores and verdict, and the log of its judges."""
+        if transcript.errored_infra():
+            return replace(result, **_unscored(str(transcript.error))), []
+        judged: list[e.Event] = []
+        judge_log.set(judged)
+        scores = grade(transcript, self._scorers[result.case.variant.eval], sample)
+        graded = replace(
+            result,
+            verdict=verdict_of(scores) if transcript.error is None else "failed",
+            scores=scores,
+            error=transcript.error,
+            error_kind="subject",
+            judge_spend=fold(judged).spend() if judged else NO_SPEND,
+        )
+        return graded, judged
+
+    @cached_property
+    def _scorers(self) -> dict[str, list[Scorer]]:
+        return {name: list(map(_blocking, eval.scorers)) for name, eval in self.evals.items()}
+
+    @cached_property
+    def packed(self) -> bytes:
+        """For another interpreter: the evals by value, or else the name of their file."""
+        from retold.evals.packing import pack
+
+        bare = {name: dataclasses.replace(eval, samples=[]) for name, eval in self.evals.items()}
+        return pack(bare, self.rebuild)
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> "Job":
+        from retold.evals.packing import unpack
+
+        return cls(unpack(packed))
+
+
+def _result(case: Case, transcript: Transcript) -> Result:
+    """Its figures, before it is graded."""
+    return Result(
+        case,
+        "na",
+        error=transcript.error,
+        spend=spend_in(transcript),
+        duration_ms=transcript.timing.duration_ms if transcript.reports("duration_ms") else None,
+        tool_calls=transcript.tool_calls_count,
+        metrics=transcript.metrics,
+    )
+
+
+def _unscored(error: str) -> dict[str, Any]:
+    return {"verdict": "na", "scores": [], "error": error, "error_kind": "infra"}
+
+
+def _cut_short(events: list[e.Event], task: Task, error: str) -> Record:
+    """A killed subject's log, with the end that it could not write."""
+    events = events or [e.header(e.Meta(task.case.key))]
+    more: list[e.Event] = [e.RunEnded("failed", error, stop_cause="killed")]
+    if not any(type(event) is e.Said for event in events):
+        more.insert(0, e.Said("prompt", [Text(decode_sample(task.sample).prompt)]))
+    now = datetime.now(UTC)
+    ending = [replace(event, seq=seq, time=now) for seq, event in enumerate(more, len(events) + 1)]
+    return Record(events + ending)
+
+
+def _blocking(scorer: Scorer) -> Scorer:
+    if not inspect.iscoroutinefunction(scorer):
+        return scorer
+    return wraps(scorer)(lambda sample, transcript: awaited(scorer(sample, transcript)))

@@ -1,0 +1,51 @@
+"""A user's functions as bytes, for a worker that is no fork: on macOS, Windows or a cluster."""
+
+import pickle
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from retold.errors import RetoldError
+
+
+def pack(value: object, rebuild: Callable[[], object] | None) -> bytes:
+    """The user's own modules go by value, so the worker needs only the installed packages.
+
+    Where the value holds what cannot be sent, such as a client, `rebuild` goes in its place.
+    """
+    own = list(_own_modules())
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(lambda: value))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        if rebuild is None:
+            raise RetoldError(
+                f"the eval cannot be sent to a worker: {error}. Build clients and connections "
+                "inside the subject, or run the eval from a file with `retold eval`."
+            ) from None
+        return pickle.dumps(rebuild)
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+@lru_cache(4)
+def unpack(packed: bytes) -> Any:
+    return pickle.loads(packed)()
+
+
+def _own_modules() -> Iterator[ModuleType]:
+    standard = sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name == module.__name__ and name.split(".")[0] != "retold":
+            installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+            if not installed and not file.startswith(standard):
+                yield module

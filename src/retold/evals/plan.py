@@ -1,0 +1,129 @@
+"""From evals to the cases to run, in order: eval, sample, model, axes, trial."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from retold.errors import RetoldError
+from retold.evals.eval import Eval
+from retold.evals.results import Case, Planned, Variant
+from retold.evals.saved import MAX_CASES, decode_sample
+from retold.model.sample import Sample
+from retold.model.value import Value
+from retold.scoring.checks import run_file
+from retold.scoring.score import label_of
+
+
+class Plan(Value, frozen=True):
+    planned: Planned
+    samples: dict[str, bytes]
+    """As JSON, by id. Each case decodes its own copy, which is also what a regrade will see."""
+
+
+def evals_among(names: dict[str, Any]) -> list[Eval]:
+    """The evals that a file defines, alone or in a list."""
+    listed = (value if isinstance(value, list | tuple) else [value] for value in names.values())
+    return list({found: None for group in listed for found in group if isinstance(found, Eval)})
+
+
+def load_evals(path: Path) -> list[Eval]:
+    if not (evals := evals_among(run_file(path))):
+        raise RetoldError(f"{path} defines no eval. Give one a name: `support = Eval(...)`.")
+    return evals
+
+
+def plans_of(
+    evals: Sequence[Eval], only: Sequence[str], tags: Sequence[str], file: Path | None
+) -> list[Plan]:
+    names = [eval.name for eval in evals]
+    plans = [plan for eval in evals if (plan := _plan(eval, only, tags, file)).samples]
+    if not plans:
+        asked = [*(f"--only {name}" for name in only), *(f"--tag {tag}" for tag in tags)]
+        cause = f"no sample matches {' '.join(asked)}" if asked else "there are no samples"
+        raise RetoldError(f"nothing to run: {cause} (the evals are {', '.join(names) or 'none'})")
+    if (cases := sum(plan.planned.cases for plan in plans)) > MAX_CASES:
+        raise RetoldError(f"{cases:,} cases are planned, and one run may have {MAX_CASES:,}")
+    return plans
+
+
+def cases_of(plans: Sequence[Plan]) -> Iterator[tuple[Case, bytes]]:
+    number = 0
+    for plan in plans:
+        variants, trials, base = plan.planned.variants, plan.planned.trials, plan.planned.seed
+        for id, sample in plan.samples.items():
+            for variant in variants:
+                for trial in range(trials):
+                    seed = None if base is None else (base + trial) % 2**64
+                    yield Case(number, variant, id, trial, trials, seed), sample
+                    number += 1
+
+
+def _plan(eval: Eval, only: Sequence[str], tags: Sequence[str], file: Path | None) -> Plan:
+    samples: dict[str, bytes] = {}
+    places: dict[str, int] = {}
+    for place, given in enumerate(eval.samples, 1):
+        try:
+            sample = _checked(given)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RetoldError(f"eval {eval.name}: sample {place} is not valid: {error}") from None
+        if (first := places.setdefault(sample.id, place)) != place:
+            raise RetoldError(
+                f"eval {eval.name}: samples {first} and {place} both have the id {sample.id!r}"
+            )
+        if _selected(eval.name, sample, only, tags):
+            samples[sample.id] = _encode(sample)
+    variants = [
+        Variant(eval.name, model, dict(zip(eval.axes, values, strict=True)))
+        for model in list[Any](eval.models) or [None]
+        for values in product(*eval.axes.values())
+    ]
+    checks = list(map(label_of, eval.scorers))
+    digests = sha256(b"\n".join(samples.values())).hexdigest(), _code_digest(eval, file)
+    planned = Planned(eval.name, checks, variants, len(samples), eval.trials, eval.seed, *digests)
+    return Plan(planned, samples)
+
+
+def _builtin(value: Any) -> Any:
+    """For pydantic's models and NumPy's numbers."""
+    for method in ("model_dump", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a {type(value).__name__} cannot be saved as JSON")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_builtin).encode
+
+
+def _checked(given: Any) -> Sample:
+    """Constructors check nothing. A number will do as an id."""
+    if isinstance(given, Sample) and type(given.id) is int:
+        given = msgspec.structs.replace(given, id=str(given.id))
+    return decode_sample(_encode(given))
+
+
+def _selected(eval: str, sample: Sample, only: Sequence[str], tags: Sequence[str]) -> bool:
+    if tags and not set(tags).intersection(sample.tags):
+        return False
+    return not only or any(
+        name == pattern or fnmatchcase(name, pattern)
+        for name in (eval, sample.id, f"{eval}/{sample.id}")
+        for pattern in only
+    )
+
+
+def _code_digest(eval: Eval, file: Path | None) -> str:
+    """Of the eval's file and its functions. What those call in other files is not seen."""
+    digest = sha256(file.read_text("utf-8", "replace").encode() if file else b"")
+    for function in (eval.subject, eval.user, *eval.scorers):
+        digest.update(getattr(function, "label", "").encode())
+        if inspect.isfunction(function := getattr(function, "func", function)):
+            with suppress(OSError):
+                digest.update(inspect.getsource(function).encode())
+    return digest.hexdigest()

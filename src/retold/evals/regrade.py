@@ -1,0 +1,94 @@
+"""Grading a saved eval again. No subject runs, and the original is left as it is."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.evals.eval import Eval
+from retold.evals.job import Job, Task, outcome_of
+from retold.evals.plan import Plan, evals_among
+from retold.evals.results import Gate
+from retold.evals.runner import Progress, Watcher, engine, save
+from retold.evals.saved import CaseLine, SavedEval
+from retold.evals.schedule import Limits
+from retold.evals.writer import Append, writing
+from retold.scoring import checks
+from retold.scoring.logs import Checks
+from retold.scoring.score import label_of
+
+
+def regrade(
+    saved: SavedEval,
+    given: Checks,
+    output: Path,
+    gate: Gate | None = None,
+    cluster: str | None = None,
+    progress: Watcher | None = None,
+) -> SavedEval:
+    """A file among the checks that defines evals gives each saved eval its namesake's scorers."""
+    rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
+    graders = rebuild()
+    planned = [
+        # With no digest of code, a regraded eval is never resumed under other scorers.
+        replace(old, checks=list(map(label_of, graders[old.name].scorers)), code_digest="")
+        for old in saved.manifest.evals
+    ]
+    manifest = replace(saved.manifest, evals=planned, gate=gate or saved.manifest.gate)
+    plans = [Plan(one, saved.samples.get(one.name, {})) for one in planned]
+    with (
+        engine(Job(graders, rebuild), Limits(), cluster) as run,
+        writing(output, manifest, plans) as append,
+    ):
+        save(run(_tasks(saved, append)), append, Progress(output, saved.planned), progress)
+    return SavedEval(output)
+
+
+def own_checks(saved: SavedEval) -> Checks:
+    """The file that the eval was run from. Code that came with the folder is never run."""
+    file = Path(saved.manifest.file or "")
+    if (
+        file.is_file()
+        and file == file.resolve()
+        and not file.is_relative_to(saved.folder.resolve())
+    ):
+        return Checks(files=(file,))
+    raise RetoldError(
+        f"nothing to check {saved.folder} with: add --checks and the eval's file, or --check EXPR"
+    )
+
+
+def _tasks(saved: SavedEval, append: Append) -> Iterator[Task]:
+    for result, record in saved.lines():
+        if result.verdict == "skipped":
+            append(outcome_of(result).line)
+        else:
+            line = msgspec.json.encode(CaseLine(replace(result, scores=[]), record))
+            yield Task(result.case, saved.sample_json(result.case), saved=line)
+
+
+def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
+    shared = list(map(checks.parse, given.expressions))
+    own: dict[str, Eval] = {}
+    for file in given.files:
+        defined = checks.run_file(file)
+        if evals := evals_among(defined):
+            own |= {eval.name: eval for eval in evals}
+        else:
+            shared += checks.among(defined, file)
+    if own and (missing := [name for name in names if name not in own]):
+        raise RetoldError(f"the saved eval is {missing[0]}, and the file has only {', '.join(own)}")
+    return {
+        name: Eval(name, _not_run, [], [*own[name].scorers, *shared], timeout=own[name].timeout)
+        if own
+        else Eval(name, _not_run, [], shared)
+        for name in names
+    }
+
+
+def _not_run(*arguments: object) -> NoReturn:
+    raise AssertionError("a regrade runs no subject")

@@ -1,0 +1,165 @@
+"""Running evals and regrading saved ones. Both end in a saved eval."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from retold.errors import RetoldError
+from retold.evals.eval import Eval
+from retold.evals.job import Job, Outcome, Task, outcome_of
+from retold.evals.plan import Plan, cases_of, load_evals, plans_of
+from retold.evals.pool import run_tasks
+from retold.evals.results import VERSION, Gate, Manifest, Result
+from retold.evals.saved import SavedEval, folder_of
+from retold.evals.schedule import Limits
+from retold.evals.writer import Append, writing
+from retold.home import data_folder
+
+
+@dataclasses.dataclass
+class Progress:
+    """A run so far, as its `progress` callback sees it several times a second."""
+
+    folder: Path
+    planned: int
+    verdicts: Counter[str] = dataclasses.field(default_factory=Counter)
+    retries: int = 0
+    cost_usd: float = 0.0
+
+
+Watcher = Callable[[Progress], object]
+
+
+def run_eval(
+    evals: Eval | Sequence[Eval] | str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    only: Sequence[str] = (),
+    tags: Sequence[str] = (),
+    resume: bool = False,
+    min_pass: float = 1.0,
+    max_na: float = 0,
+    concurrency: int = 8,
+    retries: int = 4,
+    max_cost: float | None = None,
+    cluster: str | None = None,
+    progress: Watcher | None = None,
+    **settings: Any,
+) -> SavedEval:
+    """Run an eval, a list of them or every one in a Python file, and save it in `output`.
+
+    `settings` replace fields of each eval, such as `models`, `trials` or `timeout`.
+    """
+    if not 0 <= min_pass <= 1 or not max_na >= 0 or concurrency < 1:
+        raise RetoldError("min_pass is from 0 to 1, max_na from 0, and concurrency from 1")
+    if isinstance(evals, str | os.PathLike):
+        file = Path(evals).expanduser().resolve()
+        job = Job(_from_file(file, settings), partial(_from_file, file, settings))
+    else:
+        file, job = None, Job(_by_name([evals] if isinstance(evals, Eval) else evals, settings))
+    plans = plans_of(list(job.evals.values()), _listed(only), _listed(tags), file)
+    planned, gate = [plan.planned for plan in plans], Gate(min_pass, max_na)
+    manifest = Manifest(
+        "retold-eval", VERSION, datetime.now(UTC), planned, gate, str(file) if file else None
+    )
+    name = file.stem if file else planned[0].name
+    folder = Path(output).expanduser() if output else _default_folder(name, resume)
+    limits = Limits(concurrency, retries, max_cost)
+    with engine(job, limits, cluster) as run, writing(folder, manifest, plans, resume) as append:
+        state = Progress(folder, sum(plan.cases for plan in planned))
+        save(run(_tasks(plans, state, append, resume)), append, state, progress)
+    return SavedEval(folder)
+
+
+Engine = Callable[[Iterable[Task]], Generator[list[Outcome], None, None]]
+
+
+def engine(job: Job, limits: Limits, cluster: str | None) -> AbstractContextManager[Engine]:
+    """What runs the tasks: this machine's workers, or a cluster's."""
+    if cluster is None:
+        return nullcontext(partial(run_tasks, job, limits))
+    from retold.evals.cluster import cluster_engine
+
+    return cluster_engine(cluster, job, limits)
+
+
+def save(
+    batches: Generator[list[Outcome], None, None],
+    append: Append,
+    state: Progress,
+    progress: Watcher | None,
+) -> None:
+    with closing(batches):
+        for outcomes in batches:
+            append(b"".join([outcome.line for outcome in outcomes]))
+            for outcome in outcomes:
+                state.cost_usd += outcome.cost_usd
+                if outcome.retry:
+                    state.retries += 1
+                else:
+                    state.verdicts[outcome.verdict] += 1
+            if progress:
+                progress(state)
+
+
+def _tasks(plans: list[Plan], state: Progress, append: Append, resume: bool) -> Iterator[Task]:
+    done = bytearray(state.planned)
+    for result in SavedEval(state.folder).results() if resume else ():
+        if result.verdict in ("passed", "failed"):
+            done[result.case.number] = True
+            state.verdicts[result.verdict] += 1
+    models = {variant.model for plan in plans for variant in plan.planned.variants}
+    keyless = {model: _missing_key(model) for model in models if model}
+    for case, sample in cases_of(plans):
+        if done[case.number]:
+            continue
+        if reason := keyless.get(case.variant.model or ""):
+            append(outcome_of(Result(case, "skipped", error=reason)).line)
+            state.verdicts["skipped"] += 1
+        else:
+            yield Task(case, sample)
+
+
+def _missing_key(model: str) -> str | None:
+    return None
+
+
+def _from_file(file: Path, settings: Mapping[str, Any]) -> dict[str, Eval]:
+    return _by_name(load_evals(file), settings)
+
+
+def _by_name(evals: Iterable[Eval], settings: Mapping[str, Any]) -> dict[str, Eval]:
+    named: dict[str, Eval] = {}
+    for eval in evals:
+        if eval.name in named:
+            raise RetoldError(f"two evals are named {eval.name}; give each its own name")
+        named[eval.name] = _with(eval, settings)
+    return named
+
+
+def _with(eval: Eval, settings: Mapping[str, Any]) -> Eval:
+    given = {name: value for name, value in settings.items() if value is not None}
+    if "axes" in given:
+        given["axes"] = {**eval.axes, **given["axes"]}
+    return dataclasses.replace(eval, **given)
+
+
+def _listed(names: Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _default_folder(name: str, resume: bool) -> Path:
+    """A new one, or to resume the latest."""
+    parent = data_folder() / "evals" / re.sub(r"[^\w-]", "_", name)[:100]
+    if not resume:
+        return parent / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
+    if earlier := [folder for folder in parent.glob("*") if folder_of(folder)]:
+        return max(earlier)
+    raise RetoldError(f"there is no earlier run of {name} to resume; name its folder with -o")

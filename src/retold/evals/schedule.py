@@ -1,0 +1,87 @@
+"""Which case may start now: retries, backing off, and the limit on cost. It does no I/O."""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from retold.evals.job import Outcome, Task
+from retold.model.value import Value
+
+FIRST_WAIT, LONGEST_WAIT = 0.5, 16.0
+LONGEST_RETRY_AFTER = 600.0
+"""A provider that asks for more than this has an outage, and is not waited for."""
+_GIVE_UP_AFTER = 8
+"""When this many of a model's cases in a row have used up their retries, its others get none."""
+
+
+class Limits(Value, frozen=True):
+    concurrency: int = 8
+    retries: int = 4
+    max_cost: float | None = None
+
+
+class Schedule:
+    def __init__(self, tasks: Iterable[Task], limits: Limits) -> None:
+        self.limits = limits
+        self.width: float = limits.concurrency
+        """How many may run at once. A rate limit halves it, and each success restores a little."""
+        self.spent = 0.0
+        self._fresh: Iterator[Task] = iter(tasks)
+        self._ready = deque(islice(self._fresh, 1))
+        self._waiting: list[tuple[float, int, Task]] = []
+        self._paused_until = 0.0
+        self._hopeless: Counter[str | None] = Counter()
+
+    @property
+    def finished(self) -> bool:
+        """Nothing more will start, unless a case that is running has to be retried."""
+        budget = self.limits.max_cost
+        return not (self._ready or self._waiting) or (budget is not None and self.spent >= budget)
+
+    def take(self, count: int, now: float) -> list[Task]:
+        if self.finished or now < self._paused_until:
+            return []
+        if self._waiting and self._waiting[0][0] <= now:
+            return [heapq.heappop(self._waiting)[2]]
+        # In an outage every case would be started, only to join the wait.
+        if len(self._waiting) >= 4 * self.limits.concurrency:
+            return []
+        if self.limits.max_cost is not None or self.width < self.limits.concurrency:
+            count = 1
+        # One is always kept back, to know whether there are more.
+        self._ready.extend(islice(self._fresh, max(0, count + 1 - len(self._ready))))
+        return [self._ready.popleft() for _ in range(min(count, len(self._ready)))]
+
+    def give_back(self, tasks: Iterable[Task]) -> None:
+        """Those that were taken and not started."""
+        self._ready.extendleft(reversed(list(tasks)))
+
+    def settle(self, task: Task, outcome: Outcome, now: float) -> Outcome:
+        """Take note of how an attempt went. The outcome keeps its `retry` only if it gets one."""
+        self.spent += outcome.cost_usd
+        model, retry = task.case.variant.model, outcome.retry
+        if retry is None:
+            self.width = min(self.limits.concurrency, self.width + 1 / self.width)
+            self._hopeless.pop(model, None)
+            return outcome
+        asked = retry.after or 0.0
+        again = (
+            task.attempt < self.limits.retries
+            and self._hopeless[model] < _GIVE_UP_AFTER
+            and asked <= LONGEST_RETRY_AFTER
+        )
+        wait = min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(task.attempt, 10)) if again else 0.0
+        wait = max(wait, asked if asked <= LONGEST_RETRY_AFTER else 0.0)
+        if retry.throttled or asked:
+            if now >= self._paused_until:
+                self.width = max(1, self.width / 2)
+            self._paused_until = max(self._paused_until, now + wait)
+        if not again:
+            self._hopeless[model] += 1
+            return replace(outcome, retry=None)
+        entry = now + wait, task.case.number, replace(task, attempt=task.attempt + 1)
+        heapq.heappush(self._waiting, entry)
+        return outcome

@@ -1,0 +1,211 @@
+"""Calling a subject, once or turn by turn, with all that it does recorded."""
+
+import inspect
+import math
+import os
+import traceback
+from datetime import UTC, datetime
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.evals.eval import Context, Conversation, Eval
+from retold.evals.record import Record, without_projection
+from retold.evals.results import Case
+from retold.evals.spool import Spool
+from retold.evals.turns import absorb
+from retold.model import atif
+from retold.model import events as e
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.model.value import Value
+from retold.recording.faults import InfraError, describe, ending
+from retold.recording.journal import Sink, new_uuid
+from retold.recording.plain import plain
+from retold.recording.recorder import Recorder
+from retold.session.session import Session
+
+if TYPE_CHECKING:
+    import asyncio
+
+_NOT_OWN = ("site-packages", str(Path(os.__file__).parent), str(Path(__file__).parents[1]))
+_decode_transcript = msgspec.json.Decoder(Transcript).decode
+
+
+class Retry(Value, frozen=True):
+    """An infrastructure error may pass."""
+
+    after: float | None = None
+    """The seconds that the provider asked for."""
+    throttled: bool = False
+
+
+class Attempt(NamedTuple):
+    record: Record
+    session: Session
+    returned_json: bytes | None
+    retry: Retry | None
+    """What to do if it ended in an infrastructure error."""
+
+
+class CaseRecorder(Recorder):
+    """Records the sample's prompt only if the subject does not send or record one first."""
+
+    def __init__(self, sink: Sink, title: str) -> None:
+        super().__init__(sink, e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC)))
+        self._unsaid: str | None = None
+
+    def begin_turn(self, prompt: str) -> None:
+        self.start_run()
+        self._unsaid = prompt
+
+    def say_prompt(self) -> None:
+        prompt, self._unsaid = self._unsaid, None
+        if prompt is not None and self._run and not self._run.prompt:
+            self.user(prompt)
+
+    def add(self, event: e.Event) -> None:
+        if self._unsaid is not None and type(event) is e.Responded and not event.aside:
+            self.say_prompt()
+        super().add(event)
+
+    def last_answer(self) -> str:
+        """The text of this run's last message, if that is the model's."""
+        history = self.session.runs[-1].history
+        return history[-1].text if history and history[-1].origin == "model" else ""
+
+
+def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt:
+    variant = case.variant
+    recorder = CaseRecorder(spool.event, case.key)
+    cx = Context(
+        recorder, variant.model, dict(variant.params), case.trial, case.seed, [], spool.folder
+    )
+    returned, saved, error = None, None, None
+    with recorder:
+        try:
+            if eval.multi_turn or eval.user:
+                returned = _converse(eval, sample, cx, recorder)
+            else:
+                returned = _turn(eval, sample, cx, recorder)
+            if returned is not None:
+                returned, saved = _saved(returned)
+        except BaseException as raised:
+            # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
+            returned, error = None, raised
+            recorder.say_prompt()
+            recorder.end_run(_failure(raised))
+    session = recorder.session
+    return Attempt(Record(session.events, returned), session, saved, _retry(error))
+
+
+def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
+    """What the subject returned, unless the log says it all."""
+    recorder.begin_turn(sample.prompt)
+    cx.conversation += [{"role": "user", "content": text} for text in sample.input]
+    returned = awaited(eval.subject(sample, cx))
+    if returned is not None and not isinstance(returned, str):
+        return _as_transcript(returned)
+    recorder.say_prompt()
+    if returned is None or returned == (said := recorder.last_answer()):
+        return None
+    if said:
+        return Transcript.response(returned)
+    recorder.text(returned)
+    return None
+
+
+def _converse(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
+    """Each turn is a run of one session, so the trajectory has them all."""
+    last, said = None, Conversation()
+    for turn in count():
+        text = sample.input[turn] if turn < len(sample.input) else _ask(eval, sample, said, turn)
+        if not text:
+            break
+        cx.conversation = [dict(message) for message in said]
+        last = _turn(eval, replace(sample, input=[text]), cx, recorder)
+        if last is not None:
+            recorder.say_prompt()
+            absorb(recorder, _saved(last)[0], turn)
+        answer = (last and last.final_response) or recorder.last_answer()
+        said += {"role": "user", "content": text}, {"role": "assistant", "content": answer}
+        recorder.end_run()
+        if recorder.session.runs[-1].error is not None:
+            break
+    return last and Transcript(last.final_response, output=last.output, metadata=last.metadata)
+
+
+def _ask(eval: Eval, sample: Sample, said: Conversation, turn: int) -> str | None:
+    if eval.user is None or turn >= eval.max_turns:
+        return None
+    from retold.recording.capture import aside
+
+    try:
+        with aside():
+            reply = awaited(eval.user(sample, [dict(message) for message in said]))
+    except Exception as error:
+        raise InfraError(f"the simulated user failed: {describe(error)}") from error
+    return str(reply).strip() if reply else None
+
+
+def awaited(value: Any) -> Any:
+    if value is None or type(value) is str or not inspect.isawaitable(value):
+        return value
+    return _loop(os.getpid()).run_until_complete(value)
+
+
+@cache
+def _loop(process: int) -> "asyncio.AbstractEventLoop":
+    """One for a worker's life, since an async client is bound to the loop that first used it."""
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
+def _as_transcript(returned: Any) -> Transcript:
+    if isinstance(returned, Transcript):
+        return returned
+    if isinstance(returned, atif.Trajectory) or (
+        isinstance(returned, dict) and "steps" in returned
+    ):
+        return Transcript.from_trajectory(returned)
+    if isinstance(returned, dict) and returned.keys() & {"final_response", "trajectory"}:
+        return Transcript.from_json(returned)
+    raise RetoldError(
+        f"the subject returned {type(returned).__name__}; it must return text, a Transcript, "
+        "a trajectory or None"
+    )
+
+
+def _saved(transcript: Transcript) -> tuple[Transcript, bytes]:
+    """A transcript as it will be read back, and its JSON."""
+    if not math.isfinite(transcript.usage.cost_usd):
+        transcript = replace(transcript, usage=replace(transcript.usage, cost_usd=0.0))
+    fields = without_projection(transcript)
+    try:
+        data = msgspec.json.encode(fields)
+        return _decode_transcript(data), data
+    except (TypeError, ValueError, RecursionError):
+        repaired = Transcript.from_json(plain(fields))
+        return repaired, msgspec.json.encode(without_projection(repaired))
+
+
+def _failure(error: BaseException) -> e.RunEnded:
+    """With the line of the subject's own that raised it."""
+    if isinstance(error, RetoldError):
+        return e.RunEnded("failed", str(error))
+    end = ending(error) if isinstance(error, Exception) else e.RunEnded("failed", describe(error))
+    frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    own = [frame for frame in frames if not any(part in frame[0] for part in _NOT_OWN)]
+    if not own or end.error_kind == "infra":
+        return end
+    return replace(end, error=f"{end.error} ({Path(own[-1][0]).name}:{own[-1][1]})")
+
+
+def _retry(error: BaseException | None) -> Retry | None:
+    return Retry()

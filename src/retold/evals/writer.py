@@ -1,0 +1,108 @@
+"""The one writer of a saved eval."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from retold.errors import RetoldError
+from retold.evals.layout import CASES, MANIFEST, SAMPLES
+from retold.evals.plan import Plan
+from retold.evals.results import Manifest, Planned
+from retold.evals.saved import SampleLine, SavedEval
+from retold.home import write_private
+
+Append = Callable[[bytes], None]
+_SYNC_SECONDS = 1.0
+_CHANGES = {
+    "samples_digest": "samples",
+    "variants": "models or axes",
+    "trials": "trials",
+    "seed": "seed",
+    "checks": "scorers",
+    "code_digest": "code",
+}
+
+
+@contextmanager
+def writing(
+    folder: Path, manifest: Manifest, plans: Sequence[Plan], resume: bool = False
+) -> Iterator[Append]:
+    """Begin a saved eval or go on with one. Gives the function that appends lines of cases."""
+    from filelock import FileLock, Timeout
+
+    if not resume:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    elif not (folder / MANIFEST).exists():
+        raise RetoldError(f"{folder} holds no saved eval to resume")
+    try:
+        lock = FileLock(folder / ".lock", mode=0o600).acquire(timeout=1)
+    except Timeout:
+        raise RetoldError(f"another eval is writing to {folder}") from None
+    with lock:
+        if resume:
+            saved = SavedEval(folder).manifest
+            _refuse_changes(folder, saved.evals, manifest.evals)
+            manifest = msgspec.structs.replace(manifest, created_at=saved.created_at)
+        else:
+            _begin(folder, plans)
+        # Last, since it is what makes the folder a saved eval.
+        write_private(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        with _appending(folder / CASES) as append:
+            yield append
+
+
+def _begin(folder: Path, plans: Sequence[Plan]) -> None:
+    for name in (MANIFEST, CASES, SAMPLES):
+        if (folder / name).exists():
+            raise RetoldError(
+                f"{folder} already holds {name}. Add --resume to go on with a saved eval, "
+                "or choose another folder."
+            )
+    lines = [
+        SampleLine(plan.planned.name, msgspec.Raw(sample))
+        for plan in plans
+        for sample in plan.samples.values()
+    ]
+    write_private(folder / SAMPLES, msgspec.json.Encoder().encode_lines(lines))
+    write_private(folder / CASES, b"")
+
+
+def _refuse_changes(folder: Path, before: list[Planned], now: list[Planned]) -> None:
+    changed = ["the choice of evals"]
+    if [planned.name for planned in before] == [planned.name for planned in now]:
+        changed = [
+            f"the {what} of {old.name}"
+            for old, new in zip(before, now, strict=True)
+            for field, what in _CHANGES.items()
+            if getattr(old, field) != getattr(new, field)
+        ]
+    if changed:
+        raise RetoldError(
+            f"cannot resume {folder}: {' and '.join(changed)} changed since it began. "
+            "Give the same file and options as then, or start again in another folder."
+        )
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[Append]:
+    with path.open("a+b") as file:
+        synced = time.monotonic()
+
+        def append(lines: bytes) -> None:
+            nonlocal synced
+            file.write(lines)
+            file.flush()
+            if time.monotonic() - synced > _SYNC_SECONDS:
+                os.fsync(file.fileno())
+                synced = time.monotonic()
+
+        if file.tell():
+            # A line that a crash tore must not swallow the next.
+            file.seek(-1, os.SEEK_END)
+            append(b"" if file.read(1) == b"\n" else b"\n")
+        yield append
+        os.fsync(file.fileno())

@@ -1,0 +1,3 @@
+from contextvars import ContextVar
+
+judge_log = ContextVar("x", default=None)
