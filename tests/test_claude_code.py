@@ -275,3 +275,18 @@ def test_a_file_without_messages_says_so(read):
         "A title",
         "the file holds no messages",
     )
+
+
+def test_a_slash_command_reads_as_typed_and_a_local_one_starts_no_run(read):
+    log = Log()
+    log.user("<command-name>/model</command-name>\n<command-args></command-args>")
+    log.user(
+        "<command-message>fix</command-message>\n<command-name>/fix</command-name>\n"
+        "<command-args>the <b> tag</command-args>"
+    )
+    session = read(log)
+    assert [(m.origin, m.text) for m in session.history] == [
+        ("harness", "/model"),
+        ("person", "/fix the <b> tag"),
+    ]
+    assert len(session.runs) == 1

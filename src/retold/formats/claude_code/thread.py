@@ -4,6 +4,7 @@ The lines form a tree, but nearly every fork is only parallel results or progres
 are taken in file order, and the tree is asked one thing: does this prompt go back?
 """
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from retold.formats.claude_code.records import Line, WireMessage, blocks_of, parts_of
 from retold.model import events as e
-from retold.model.blocks import Block, ToolResult, text_of
+from retold.model.blocks import Block, Text, ToolResult, text_of
 from retold.model.config import Config
 from retold.model.usage import Usage
 from retold.model.value import moment
@@ -28,6 +29,12 @@ _HARNESS = (
         "Caveat: The messages below",
     ),
     _INTERRUPTED,
+)
+
+_SLASH_COMMAND = re.compile(
+    r"(?:<command-message>[^<]*</command-message>\s*)?<command-name>([^<]*)</command-name>\s*"
+    r"(?:<command-message>[^<]*</command-message>\s*)?(?:<command-args>(.*)</command-args>\s*)?",
+    re.DOTALL,
 )
 
 
@@ -177,7 +184,9 @@ class Thread:
             self._inputs += 1
             self._prompt = id if origin == "person" else None
         name = f"{id}.said" if steering else id
-        yield self._say(e.Said(name, rest, "user", origin, standing, steering), time)
+        yield self._say(
+            e.Said(name, [*map(_as_typed, rest)], "user", origin, standing, steering), time
+        )
         if standing == "current" and text_of(rest[:1]).startswith(_INTERRUPTED):
             yield e.RunEnded(stop_cause="interrupted", time=time, subagent=self.subagent)
 
@@ -227,6 +236,12 @@ def _is_same(
             == (new.input_tokens, new.cache_read_tokens)
         )
     )
+
+
+def _as_typed(block: Block) -> Block:
+    """A slash command is stored in tags."""
+    found = type(block) is Text and _SLASH_COMMAND.fullmatch(block.text)
+    return Text(" ".join(filter(None, found.groups()))) if found else block
 
 
 def _is_harness(blocks: list[Block]) -> bool:
