@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from contextlib import contextmanager
 
 import httpx2
@@ -64,6 +65,13 @@ def plain(value):
 def as_live(items):
     """Fetched items as they look live."""
     return [item | {"citations": []} if item["type"] == "text" else item for item in plain(items)]
+
+
+def server_command(folder):
+    """For `browser.running`."""
+    code = "import retold, sys, uvicorn; _, folder, key, port = sys.argv; "
+    code += "uvicorn.run(retold.asgi(folder, key=key), port=int(port), log_level='error')"
+    return [sys.executable, "-c", code, folder, KEY, "{port}"]
 
 
 def bearer(token):

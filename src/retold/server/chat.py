@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import anyio
 import msgspec
 from msgspec.structs import replace
 from starlette.applications import Starlette
@@ -103,11 +104,14 @@ class _Api:
 
     def __post_init__(self) -> None:
         self.feeds = Feeds(self._wire)
+        self.searches = anyio.CapacityLimiter(4)
+        """Searches for a run wait for each other, and must not use up the host app's threads."""
 
     async def run(self, request: Request) -> Response:
         self._screen(request)
         id = request.path_params["run"]
-        if (thread := await run_in_threadpool(self.threads.thread_of, id)) is not None:
+        thread = await anyio.to_thread.run_sync(self.threads.thread_of, id, limiter=self.searches)
+        if thread is not None:
             path = await self._admit(request, thread)
             for run in reversed(await run_in_threadpool(_runs, path)):
                 if run.id == id:

@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 START = "0"
 """The cursor before a log's first frame."""
-POLL = 0.02
-_POLL_PER_LOG = 0.00005
+_MIN_PAUSE, _PAUSE_PER_SUBSCRIBER, _MAX_PAUSE = 0.02, 0.00004, 0.1
+"""Seconds between looks at the logs. A write costs about the same however many frames it holds,
+so a crowd is sent larger batches less often, which leaves the host app its share of the loop."""
 _BATCH = 500
 
 
@@ -37,7 +38,7 @@ async def follow(
     feeds = Feeds[Frame](lambda frame: frame)
     cursor = None if run is not None and after == START else after
     async with feeds.subscribe(Path(path).expanduser(), cursor, run, channels) as subscriber:
-        async for batch in subscriber.batches():
+        while batch := await subscriber.batch():
             for frame in batch:
                 yield frame
 
@@ -125,20 +126,20 @@ class Subscriber(Generic[T]):
         self._stopped = True
         self.wake.set()
 
-    async def batches(self) -> AsyncIterator[list[T]]:
-        """All that came while the last batch was being sent, so a busy server writes less often."""
+    async def batch(self) -> list[T]:
+        """All that came since the last one, so a busy server writes less often. Empty at `stop`."""
+        if not self.at_tip:
+            # Sending seldom blocks, so a long replay would keep everyone else waiting.
+            await asyncio.sleep(0)
         while not self._stopped:
             self.wake.clear()
             if self._feed.error:
                 raise self._feed.error
             if self.at_tip:
                 await self.wake.wait()
-                continue
-            if batch := self._take():
-                yield batch
-            if not self.at_tip:
-                # Sending seldom blocks, so a long replay would keep everyone else waiting.
-                await asyncio.sleep(0)
+            elif batch := self._take():
+                return batch
+        return []
 
     def _take(self) -> list[T]:
         feed, wanted = self._feed, self._channels
@@ -163,7 +164,7 @@ class Feeds(Generic[T]):
         self, path: Path, cursor: str | None, run: str | None, channels: Collection[str]
     ) -> AsyncIterator[Subscriber[T]]:
         """Start at the cursor, or else at the run, or else where no run is seen in part."""
-        if (feed := self._feeds.get(path)) is None:
+        if (feed := self._feeds.get(path)) is None or feed.error:
             feed = self._feeds[path] = Feed(path, self._encode)
         if self._timer is None:
             self._poll()
@@ -176,7 +177,7 @@ class Feeds(Generic[T]):
             yield subscriber
         finally:
             feed.subscribers.remove(subscriber)
-            if not feed.subscribers:
+            if not feed.subscribers and self._feeds.get(path) is feed:
                 self._feeds.pop(path).task.cancel()
             if not self._feeds and self._timer:
                 self._timer.cancel()
@@ -186,5 +187,6 @@ class Feeds(Generic[T]):
         for feed in self._feeds.values():
             if feed.tail.due():
                 feed.nudge.set()
-        pause = POLL + _POLL_PER_LOG * len(self._feeds)
+        crowd = sum(len(feed.subscribers) for feed in self._feeds.values())
+        pause = min(_MIN_PAUSE + _PAUSE_PER_SUBSCRIBER * crowd, _MAX_PAUSE)
         self._timer = asyncio.get_running_loop().call_later(pause, self._poll)

@@ -45,7 +45,7 @@ def response(subscriber: Subscriber[bytes], seconds: float, new: bool) -> EventS
             # Without a cursor, it would miss a run that came and went while it was cut off.
             yield _event(subscriber.cursor, "cursor")
         try:
-            async for batch in subscriber.batches():
+            while batch := await subscriber.batch():
                 for chunk in _chunks(batch):
                     yield chunk
         except Unreadable as error:

@@ -7,6 +7,7 @@ end is a guess, so if the file grows after all, it is read again from its start.
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -59,6 +60,13 @@ def is_log(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(4096).lstrip(b"\xef\xbb\xbf")
     return start.startswith(b"{") and recognise(Source(path)).name == "retold"
+
+
+def lines_from(path: Path, offset: int, torn: bool = False) -> Iterator[bytes]:
+    """A last line with no newline may be half written, and is left out unless `torn`."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        yield from takewhile(lambda line: torn or line.endswith(b"\n"), file)
 
 
 class Follower(Protocol):
@@ -133,14 +141,10 @@ class Tail:
 
     def _appended(self, torn: bool = False) -> Iterator[Event]:
         assert self._reader is not None
-        with self._source.path.open("rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                if not (torn or line.endswith(b"\n")):
-                    return
-                self._offset, self._lines = self._offset + len(line), self._lines + 1
-                self._last = line[-_OVERLAP:]
-                yield from self._reader.read(line, self._lines)
+        for line in lines_from(self._source.path, self._offset, torn):
+            self._offset, self._lines = self._offset + len(line), self._lines + 1
+            self._last = line[-_OVERLAP:]
+            yield from self._reader.read(line, self._lines)
 
     def _settle(self) -> list[Frame]:
         """The last frames of an open run that nobody is writing any more."""

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +12,7 @@ import msgspec
 
 from retold.errors import Unreadable
 from retold.formats import read
-from retold.server.tail import Stamp, is_log, stamp_of
+from retold.server.tail import Stamp, is_log, lines_from, stamp_of
 
 _THREAD = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,199}")
 
@@ -82,19 +82,16 @@ class Files:
             runs = {run.id for run in read(path).runs}
         else:
             runs = set()
-            for line in _whole_lines(path, offset):
+            for line in lines_from(path, offset):
                 offset += len(line)
                 with suppress(ValueError, RecursionError):
                     if (found := _decode(line)).run and found.subagent is None:
                         runs.add(found.run)
             self._searched[thread] = stamp, offset
-        self._owners.update((run, thread) for run in runs if not self._knows(run))
-
-
-def _whole_lines(path: Path, offset: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        yield from (line for line in file if line.endswith(b"\n"))
+        for run in runs:
+            # A copy of a log does not take over its runs.
+            if self._owners.get(run) != thread and not self._knows(run):
+                self._owners[run] = thread
 
 
 class Folder(Files):

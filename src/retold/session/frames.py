@@ -30,6 +30,7 @@ from retold.session.chat import (
 )
 from retold.session.fold import Fold
 from retold.session.session import Run
+from retold.session.thread import Thread
 
 
 class BaseFrame(Value, frozen=True, kw_only=True, rename="camel", tag_field="kind"):
@@ -133,7 +134,8 @@ class Framer:
         self._fold.feed(event)
         if type(event) is e.Delta and self._live and (grown := self._live.grow(event)) is not None:
             return grown
-        run, out = self._fold.thread().run, []
+        thread = self._fold.thread()
+        run, out = thread.run, []
         if self._live and self._live.run is not run:
             out += self.finish()
         if run is None or (run is self._ended and run.over):
@@ -145,7 +147,7 @@ class Framer:
                 # A client drops all frames of a run that has ended, unless it forgets the end.
                 out.append(self._live.stamp(Stale()))
             self._begun.add(run.id)
-        out += self._live.update(event)
+        out += self._live.update(event, thread)
         return out + self.finish() if run.over else out
 
     def finish(self) -> list[Frame]:
@@ -230,16 +232,21 @@ class _Live:
         segment.tokens.append(delta.text)
         return [self.stamp(Token(place, segment.next(), delta.text))]
 
-    def update(self, event: e.Event) -> list[Frame]:
-        first = self._first_touched(event)
-        if type(event) is e.Rewritten or not all(map(speaks, self._messages[first:])):
-            self._messages, self._places, self._history_seen = [], {}, 0
-        for message in filter(speaks, self.run.history[self._history_seen :]):
+    def update(self, event: e.Event, thread: Thread) -> list[Frame]:
+        first = self._first_touched(event, thread)
+        history = self.run.history
+        # Only a rewrite can bring back a message that was withdrawn.
+        rewritten = type(event) is e.Rewritten
+        later = history if rewritten else self._messages[first:] + history[self._history_seen :]
+        for message in self._messages[first:]:
+            self._places.pop(message.id, None)
+        del self._messages[first:]
+        for message in filter(speaks, later):
             self._places[message.id] = len(self._messages)
             self._messages.append(message)
         for datum in self.run.data[self._data_seen :]:
             self._data[datum.message].append(datum)
-        self._history_seen, self._data_seen = len(self.run.history), len(self.run.data)
+        self._history_seen, self._data_seen = len(history), len(self.run.data)
         return [self.stamp(frame) for frame in self._difference(first)]
 
     def end(self) -> list[Frame]:
@@ -261,12 +268,15 @@ class _Live:
         run = self.run
         return replace(frame, id=f"{self._name}.{place}", run_id=run.id, channel=run.channel)
 
-    def _first_touched(self, event: e.Event) -> int:
+    def _first_touched(self, event: e.Event, thread: Thread) -> int:
         """A segment before which the event changed nothing. Any event may add to the last."""
         last = max(len(self._messages) - 1, 0)
         match event:
-            case e.Rewritten() | e.ResultAmended():
+            case e.Rewritten():
                 return 0
+            case e.ResultAmended():
+                calls = thread.calls.get(event.call, ())
+                return self._caller([found for call in calls for found in call.results], last)
             case e.Amended(message=id) | e.Delta(message=id):
                 if (place := self._places.get(id)) is None:
                     return 0 if type(event) is e.Amended else last
