@@ -71,7 +71,7 @@ def test_the_users_prices_are_dated_and_come_first():
 def test_a_bad_price_file_is_named():
     write_prices('[[price]]\nmodel = "m"\ninptu = 1\n')
     with pytest.raises(Unreadable, match=r"prices\.toml.*inptu"):
-        pricer()
+        pricer()("m", NOW, Usage(), 1)
 
 
 def test_the_library_is_loaded_only_for_a_cost_and_only_once():

@@ -250,3 +250,13 @@ def test_a_trajectory_is_projected_wherever_it_arrives():
     late = Transcript()
     late.trajectory = trajectory
     assert one(late, s.equals("hi")).passed
+
+
+def test_a_check_that_could_not_be_made_holds_back_only_what_it_could_change():
+    def down(sample, transcript):
+        return Score(False, na=True, verified=False)
+
+    yes, no = s.succeeded(), s.non_empty()
+    combined = [make("x", [other, down]) for make in (s.all_of, s.any_of) for other in (yes, no)]
+    verdicts = [verdict(grade(Transcript(), [yes, scorer])) for scorer in (down, *combined)]
+    assert verdicts == ["na", "na", "failed", "passed", "na"]

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from retold.home import data_folder
@@ -14,6 +14,7 @@ from retold.pricing.rates import Period, cost_of
 
 Pricer = Callable[[str | None, datetime | None, Usage, int], float | None]
 """`(model, time, usage, requests)` to US dollars, or to None where the price is unknown."""
+_Prices = Callable[[str], list[Period]]
 
 
 def price_file() -> Path:
@@ -29,33 +30,34 @@ def edition() -> str:
 
 
 def pricer() -> Pricer:
-    """A pricer for the user's price file as it is now."""
-    path = price_file()
-    try:
-        changed = path.stat().st_mtime_ns
-    except FileNotFoundError:
-        if "RETOLD_PRICES" in os.environ:
-            raise
-        return _pricer(None, 0)
-    return _pricer(path, changed)
-
-
-@cache
-def _pricer(path: Path | None, changed: int) -> Pricer:
-    own = user.read(path) if path else []
-
-    @cache
-    def periods(model: str) -> tuple[list[Period], Callable[[], list[Period]]]:
-        return user.periods(own, model), cache(lambda: published.periods(model))
+    """A pricer for the user's price file as it is when a price is first needed."""
+    prices: _Prices | None = None
 
     def price(
         model: str | None, time: datetime | None, usage: Usage, requests: int
     ) -> float | None:
+        nonlocal prices
         if usage.cost_usd is not None or not model:
             return usage.cost_usd
+        prices = prices or _current()
         time = time or datetime.now(UTC)
-        own, others = periods(model)
+        own = prices(model)
         cost = cost_of(own, time, usage, requests) if own else None
-        return cost_of(others(), time, usage, requests) if cost is None else cost
+        return cost_of(published.periods(model), time, usage, requests) if cost is None else cost
 
     return price
+
+
+def _current() -> _Prices:
+    path = price_file()
+    try:
+        return _own_prices(path, path.stat().st_mtime_ns)
+    except FileNotFoundError:
+        if "RETOLD_PRICES" in os.environ:
+            raise
+        return lambda model: []
+
+
+@cache
+def _own_prices(path: Path, changed: int) -> _Prices:
+    return cache(partial(user.periods, user.read(path)))

@@ -17,8 +17,14 @@ def _combined(
     def judge(sample: Sample, t: Transcript) -> Score:
         scores = grade(t, of, sample)
         judged = [score for score in scores if not score.na]
-        if not judged:
-            return Score(False, _reasons(scores) or "it has no scorers", scorer=name, na=True)
+        unmade = [score for score in scores if score.na and not score.verified]
+        # A check that could not be made matters only if it could have changed the result.
+        if (
+            not judged
+            or combine(judged + unmade)[0] != combine(judged + [Score(True)] * len(unmade))[0]
+        ):
+            reason = _reasons(unmade or scores) or "it has no scorers"
+            return Score(False, reason, scorer=name, na=True, verified=not unmade)
         passed, value, verified = combine(judged)
         deciding = [score for score in judged if score.passed == passed]
         return Score(passed, _reasons(deciding), value, name, verified=verified)

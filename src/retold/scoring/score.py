@@ -23,7 +23,10 @@ class Score(Value, frozen=True):
     na: bool = False
     """The scorer could not judge. It is neither a pass nor a fail."""
     verified: bool = True
-    """False where it failed for want of evidence. Then its negation fails too."""
+    """False where it failed for want of evidence. Then its negation fails too.
+
+    With `na`, it says that the check applies and could not be made, as when a judge is down.
+    """
 
     def __post_init__(self) -> None:
         if self.value == -1.0:
@@ -89,9 +92,13 @@ def grade(
 
 
 def verdict(scores: Sequence[Score]) -> Verdict:
-    """A pass needs at least one score that applies, and every such score to pass."""
+    """A pass needs at least one score that applies, and every such score to pass.
+
+    A check that could not be made holds back a pass, or a gate would open with its judge down.
+    """
     judged = [score.passed for score in scores if not score.na]
-    if scores and not judged:
+    unmade = any(score.na and not score.verified for score in scores)
+    if (scores and not judged) or (unmade and all(judged)):
         return "na"
     return "passed" if judged and all(judged) else "failed"
 

@@ -77,11 +77,13 @@ def spend_of(attempts: Iterable[Attempt]) -> Spend:
             unpriced.add(attempt.model or "unknown")
         else:
             costs.append(cost)
+    if not usages:
+        return Spend(lower_bound=silent)
     total = added(usages)
     return Spend(
         **{name: getattr(total, name) for name in COUNTS},
         cost_usd=sum(costs) if costs else None,
-        reported=bool(usages),
+        reported=True,
         lower_bound=silent or total.lower_bound,
         unpriced=tuple(sorted(unpriced)),
     )
