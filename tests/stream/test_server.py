@@ -1,6 +1,7 @@
 """`retold.asgi` behind a real server, reading what a real recorder writes."""
 
 import asyncio
+import gzip
 import json
 import socket
 import subprocess
@@ -31,6 +32,7 @@ from support import write_lines
 import retold
 from retold.server import sse
 from retold.server.threads import Files
+from retold.session.frames import frames as frames_of
 
 PRIVATE = "for-the-backend-only"
 
@@ -407,3 +409,23 @@ def test_python_follows_a_recorder_in_its_own_loop(log):
         assert len(asyncio.all_tasks()) <= 2, "nothing but this task and its time limit is left"
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
+        lambda text: text.replace(b"\n", b"\r"),
+        lambda text: b"\n" + text.replace(b"\n", b"\n\n"),
+        bytes.strip,
+        gzip.compress,
+    ],
+    ids=["bom-crlf", "cr", "blank-lines", "no-last-newline", "gzip"],
+)
+def test_a_log_gives_the_same_frames_however_it_was_saved(url, log, saved):
+    run = answer(log)
+    clean = [frame.id for frame in frames_of(retold.read(log).events)]
+    log.write_bytes(saved(log.read_bytes()))
+    with subscribed(url, run="first") as stream:
+        assert [frame["id"] for frame in up_to(stream, "done")] == clean
+    assert get(f"{url}/api/v1/promptruns/{run}").json()["status"] == "completed"

@@ -100,8 +100,7 @@ class Tail:
         """Whether `read` may have news. It costs one `stat`."""
         if stamp_of(self._source.path) != self._stamp:
             return True
-        waiting = self._framer.open and not self._settled
-        return waiting and time.monotonic() - self._read_at > CHECK_WRITER
+        return self._unfinished() and time.monotonic() - self._read_at > CHECK_WRITER
 
     def read(self) -> tuple[list[Frame], bool]:
         """The new frames, and whether they replace all those given before."""
@@ -119,6 +118,11 @@ class Tail:
             return [], True
         except OSError as error:
             raise Unreadable(f"{self._source.name}: {error.strerror or error}") from None
+
+    def _unfinished(self) -> bool:
+        """Whether a run or a line awaits its end."""
+        torn = self._reader and self._stamp and self._offset < self._stamp.size
+        return not self._settled and (self._framer.open or bool(torn))
 
     def _frames(self, events: Iterable[Event]) -> list[Frame]:
         return [frame for event in events for frame in self._framer.feed(event)]
@@ -148,7 +152,7 @@ class Tail:
 
     def _settle(self) -> list[Frame]:
         """The last frames of an open run that nobody is writing any more."""
-        if self._settled or not self._framer.open or self._stamp is None:
+        if self._stamp is None or not self._unfinished():
             return []
         if self._reader is None:
             self._settled = time.time() - self._stamp.modified > QUIET

@@ -78,16 +78,16 @@ class Files:
         if old.inode != stamp.inode or old.size > stamp.size:
             offset = 0
         self._searched[thread] = stamp, 0
-        if not offset and not is_log(path):
-            runs = {run.id for run in read(path).runs}
-        else:
-            runs = set()
+        runs = set()
+        if offset or is_log(path):
             for line in lines_from(path, offset):
                 offset += len(line)
                 with suppress(ValueError, RecursionError):
                     if (found := _decode(line)).run and found.subagent is None:
                         runs.add(found.run)
             self._searched[thread] = stamp, offset
+        # Another format, or a log whose lines do not name their runs.
+        runs = runs or {run.id for run in read(path).runs}
         for run in runs:
             # A copy of a log does not take over its runs.
             if self._owners.get(run) != thread and not self._knows(run):
