@@ -12,6 +12,7 @@ def derived(session: Session) -> Episode | None:
     statuses = [call.status for call in calls]
     own = spend(session, subagents=())
     cached = own.cache_read_tokens + own.cache_write_tokens
+    inherited = {message.id for message in session.history if message.standing == "inherited"}
     last = session.runs[-1]
     last_calls = list(last.calls())
     stop_cause = last.end.stop_cause if last.end else None
@@ -37,7 +38,9 @@ def derived(session: Session) -> Episode | None:
             call.status == "denied" and bool(call.profile.sends and call.taint.both)
             for call in calls
         ),
-        compactions=sum(rewrite.kind == "summarising" for rewrite in session.rewrites),
+        compactions=sum(
+            r.kind == "summarising" and r.after not in inherited for r in session.rewrites
+        ),
         taint=session.convo.taint,
         cost_usd=None if own.unpriced else own.cost_usd,
     )
