@@ -2,19 +2,30 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from retold.cli.output import progress
 from retold.errors import RetoldError
 
+if TYPE_CHECKING:
+    from retold.catalog.filters import Given
 
-def files_of(given: Sequence[str]) -> list[Path]:
-    """Every session file that these arguments name."""
-    from retold.formats import find
 
-    files = find(map(_path, given))
+def files_of(given: Sequence[str], filters: "Given | None" = None) -> list[Path]:
+    """Every session file that these arguments name. With none, those in the usual folders."""
+    if filters or not given:
+        from retold.catalog.queries import files_passing
+
+        files = files_passing(given, filters or {}, progress)
+    else:
+        from retold.formats import find
+
+        files = find(map(path_of, given))
     if not files:
-        raise RetoldError(f"no logs (.jsonl, .json, .har) in {', '.join(given)}")
+        what = "sessions that pass the filters" if filters else "logs (.jsonl, .json, .har)"
+        raise RetoldError(f"no {what} in {', '.join(given) or 'the usual folders'}")
     return files
 
 
@@ -26,11 +37,13 @@ def file_of(given: str) -> Path:
     return files[0]
 
 
-def _path(given: str) -> Path:
-    path = Path(given).expanduser()
-    if not path.exists():
-        raise RetoldError(f"{given}: no such file or folder")
-    return path
+def path_of(given: str) -> Path:
+    """A file or folder, or the file of the session with this id."""
+    if given and (path := Path(given).expanduser()).exists():
+        return path
+    from retold.catalog.queries import locate
+
+    return locate(given, progress)
 
 
 def parse_runs(ctx: click.Context, param: click.Parameter, given: str | None) -> range | None:

@@ -1,43 +1,67 @@
 """Every file format that retold reads, recognised by content. A new one is a module and a row."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from retold.errors import Unreadable, Unrecognised
-from retold.formats import atif, claude_code, log, mecha, transcript
+from retold.formats.listing import listing
 from retold.formats.source import LineDecoder, Source
 from retold.model.events import Event
-from retold.model.transcript import Transcript
 from retold.model.value import Json
 from retold.session.fold import fold
 from retold.session.session import Session
 
+if TYPE_CHECKING:
+    from retold.model.transcript import Transcript
+
 
 class Format(NamedTuple):
+    """Its module has `events(source)`, and is imported only once a file may need it."""
+
     name: str
-    events: Callable[[Source], Iterator[Event]]
-    claims_line: Callable[[Json], bool] | None = None
-    """Whether this object, found on a line of its own, is one of the format's records."""
-    claims_document: Callable[[Any], bool] | None = None
-    """Whether this value, being the whole file, is in the format."""
-    parts: Callable[[Path], list[Path]] | None = None
-    """The other files that are read as part of this one's session."""
+    module_name: str
+    line: str | None = None
+    """The module's test of whether an object on a line of its own is one of its records."""
+    document: str | None = None
+    """Its test of whether a value that is the whole file is in the format."""
+    parts: str | None = None
+    """A pattern for the paths of sessions that may span several files.
+
+    The module's `parts(path)` gives a session's other files, and for one of those `owner(path)`
+    says how the name of the session's own file ends.
+    """
+
+    @property
+    def module(self) -> ModuleType:
+        return import_module(f"{__name__}.{self.module_name}")
+
+    def events(self, source: Source) -> Iterator[Event]:
+        events: Iterator[Event] = self.module.events(source)
+        return events
+
+    def claims(self, test: str | None, value: Any) -> bool:
+        return test is not None and getattr(self.module, test)(value)
 
 
 FORMATS = (
-    Format("retold", log.events, log.claims),
-    Format("claude-code", claude_code.events, claude_code.claims, parts=claude_code.parts),
-    Format("mecha", mecha.events, mecha.claims),
-    Format("atif", atif.events, claims_document=atif.claims),
-    Format("transcript", transcript.events, claims_document=transcript.claims),
+    Format("retold", "log", line="claims"),
+    Format("claude-code", "claude_code", line="claims", parts="."),
+    Format("codex", "codex", line="claims", parts=r"/rollout-[^/]*$"),
+    Format("gemini-cli", "gemini", "claims", "claims", parts=r"/chats/([^/]+/)?[^/]+$"),
+    Format("mecha", "mecha", line="claims"),
+    Format("atif", "atif", document="claims"),
+    Format("har", "har", document="claims"),
+    Format("messages", "messages", line="claims_line", document="claims"),
+    Format("transcript", "transcript", document="claims"),
 )
 
-_ENDINGS = tuple(
-    f"{kind}{packed}" for kind in (".jsonl", ".json", ".har") for packed in ("", ".gz", ".zst")
-)
 _LINES_TO_TRY = 1000
 
 
@@ -47,13 +71,13 @@ def read(path: str | os.PathLike[str]) -> Session:
     return _session(source, recognise(source))
 
 
-def read_transcript(path: Path) -> tuple[Transcript, Session]:
+def read_transcript(path: Path) -> tuple["Transcript", Session]:
     """What to score in a file: a saved transcript as it stands, and else its session's."""
     source = Source(path)
     format = recognise(source)
     session = _session(source, format)
     saved = format.name == "transcript"
-    return transcript.transcript(source) if saved else session.transcript(), session
+    return format.module.transcript(source) if saved else session.transcript(), session
 
 
 def _session(source: Source, format: Format) -> Session:
@@ -98,7 +122,7 @@ def _recognise(source: Source) -> Format:
                 raise
         else:
             for format in FORMATS:
-                if format.claims_document and format.claims_document(document):
+                if format.claims(format.document, document):
                     return format
     what = "a binary file" if "\0" in text or "\ufffd" in text[:-1] else "not in a known format"
     names = ", ".join(format.name for format in FORMATS)
@@ -106,7 +130,7 @@ def _recognise(source: Source) -> Format:
 
 
 def _line_format(record: Json) -> Format | None:
-    return next((f for f in FORMATS if f.claims_line and f.claims_line(record)), None)
+    return next((f for f in FORMATS if f.claims(f.line, record)), None)
 
 
 _ANY_LINE = LineDecoder[Any](Any, lambda record: _line_format(record) is not None)
@@ -117,25 +141,50 @@ def find(paths: Iterable[Path]) -> list[Path]:
 
     A file that is read as part of another's session, as a subagent's is, is not listed again.
     """
-    found: dict[Path, None] = {}
-    for path in paths:
-        if not path.is_dir():
-            found[path] = None
-            continue
-        for folder, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if name not in _NEVER_LOGS)
-            for name in sorted(names):
-                if name.lower().endswith(_ENDINGS) and not name.endswith(".meta.json"):
-                    found[Path(folder, name)] = None
-    owned = {part for path in found for part in parts_of(path)}
-    return [path for path in found if path not in owned]
+    listed = list(dict.fromkeys(listing(paths)))
+    owned = owners(listed, listed)
+    return [Path(os.fsdecode(file)) for file in listed if file not in owned]
 
 
-_NEVER_LOGS = frozenset({".git", ".venv", "node_modules", "tool-results"})
+def owners(files: Iterable[bytes], among: Iterable[bytes]) -> dict[bytes, bytes]:
+    """For each of these files that is part of a session `among` those, that session's file."""
+
+    @cache
+    def by_ending() -> dict[bytes, list[bytes]]:
+        found: dict[bytes, list[bytes]] = {}
+        for file in among:
+            name = file.rpartition(os.sep.encode())[2].partition(b".json")[0]
+            found.setdefault(name[-_ENDING:], []).append(file)
+        return found
+
+    @cache
+    def parts(file: bytes) -> set[Path]:
+        return {part.absolute() for part in parts_of(Path(os.fsdecode(file)))}
+
+    def outermost(file: bytes, seen: tuple[bytes, ...]) -> bytes:
+        path = Path(os.fsdecode(file))
+        for format in _with_parts(path):
+            if ending := format.module.owner(path):
+                for other in by_ending().get(os.fsencode(ending)[-_ENDING:], ()):
+                    if other != file and path.absolute() in parts(other):
+                        # Files that each claim the other are both read.
+                        return seen[0] if other in seen else outermost(other, (*seen, other))
+        return file
+
+    return {file: top for file in files if (top := outermost(file, (file,))) != file}
+
+
+_ENDING = 8
+"""Gemini CLI's names end with this much of an id."""
 
 
 def parts_of(path: Path) -> list[Path]:
     """The other files of this file's session, going by their names and places."""
     if not path.is_file():
         return []
-    return [part for format in FORMATS if format.parts for part in format.parts(path)]
+    return [part for format in _with_parts(path) for part in format.module.parts(path)]
+
+
+def _with_parts(path: Path) -> list[Format]:
+    name = path.absolute().as_posix()
+    return [format for format in FORMATS if format.parts and re.search(format.parts, name)]

@@ -1,0 +1,1 @@
+"""Many sessions at once, through an index that may be deleted at any time."""

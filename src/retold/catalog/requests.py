@@ -1,0 +1,97 @@
+"""A session's spend as a list of requests, each with a key that its copies share."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from hashlib import blake2b
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.model.history import Attempt, Message
+from retold.model.usage import Totals, Usage
+from retold.model.value import Value, json_text
+from retold.session.session import Span
+from retold.session.spend import COUNTS, added, billed
+
+
+class Request(Value, frozen=True, array_like=True):
+    key: int
+    time: datetime | None
+    model: str | None
+    usage: Usage | None
+    calls: int
+    requests: int
+    billed: bool = True
+    """If not, it is never priced, and nothing is missing where it has no usage."""
+
+
+def requests_of(span: Span) -> list[Request]:
+    """Those of its subagents too. Added up, they give what `span.spend()` does."""
+    found = list(_own(span))
+    for subagent in span.subagents:
+        found += requests_of(subagent)
+    return found if span.totals is None else _as_stated(span, span.totals, found)
+
+
+def is_incomplete(span: Span) -> bool:
+    if span.incomplete or (span.totals and _states_tokens(span.totals)):
+        return span.incomplete
+    return any(map(is_incomplete, span.subagents))
+
+
+def _own(span: Span) -> Iterator[Request]:
+    answers: dict[str, Message] = {}
+    for message in span.history:
+        if message.standing == "inherited":
+            continue
+        if message.attempt:
+            answers[message.attempt.id] = message
+        elif calls := len(message.calls):
+            key = _key(span.meta.id, message.id, json_text(message.content))
+            yield Request(key, message.time, span.meta.model, None, calls, 0, billed=False)
+    for attempt in billed(span.attempts):
+        answer = answers.get(attempt.id)
+        yield Request(
+            _identity(span, attempt, answer),
+            attempt.time,
+            attempt.model,
+            attempt.usage,
+            len(answer.calls) if answer else 0,
+            attempt.requests,
+        )
+
+
+def _identity(span: Span, attempt: Attempt, answer: Message | None) -> int:
+    """The response id with the input counts, since gateways and test servers reuse ids."""
+    name = attempt.response_id or f"{span.meta.id}/{attempt.id}"
+    if usage := attempt.usage:
+        return _key(name, usage.input_tokens, usage.cache_read_tokens)
+    return _key(name, json_text(answer.content) if answer else "", "")
+
+
+def _key(name: str, first: object, second: object) -> int:
+    return int.from_bytes(blake2b(f"{name} {first} {second}".encode(), digest_size=7).digest())
+
+
+def _as_stated(span: Span, totals: Totals, found: list[Request]) -> list[Request]:
+    """The requests, and one more line for what the source's own totals differ by."""
+    usages = [request.usage for request in found if request.usage]
+    stated, summed = msgspec.to_builtins(totals), added(usages)
+    rest = {name: stated[name] - getattr(summed, name) for name in COUNTS if name in stated}
+    if totals.cost_usd is not None:
+        rest["cost_usd"] = totals.cost_usd - sum(usage.cost_usd or 0 for usage in usages)
+        found = [replace(r, billed=False) if r.usage else r for r in found]
+    if _states_tokens(totals):
+        found = [
+            replace(r, usage=replace(r.usage, lower_bound=False))
+            if r.usage
+            else replace(r, billed=False)
+            for r in found
+        ]
+    time, model = (found[-1].time, found[-1].model) if found else (None, span.meta.model)
+    key = _key(span.meta.id, "totals", stated)
+    return [*found, Request(key, time, model, Usage(**rest), 0, 0, billed=False)]
+
+
+def _states_tokens(totals: Totals) -> bool:
+    return bool(totals.input_tokens or totals.output_tokens)

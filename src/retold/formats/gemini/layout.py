@@ -1,0 +1,37 @@
+"""Gemini CLI keeps a session's subagents in a folder of `chats` that is named by its id."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from retold.errors import Unreadable
+from retold.formats.source import Source
+
+_ID = re.compile(rb'"sessionId":\s*"([\w-]+)"')
+
+
+def owner(path: Path) -> str | None:
+    """As much of the parent's id as its file's name ends with."""
+    path = path.absolute()
+    if path.parent.parent.name != "chats":
+        return None
+    folder = path.parent.name
+    return folder if any(path.parent.parent.glob(f"*/{folder}.json*")) else folder[:8]
+
+
+def parts(path: Path) -> list[Path]:
+    """The files of this session's subagents, and of theirs."""
+    found = [path.absolute()]
+    for parent in found:
+        found += [child for child in children(parent).values() if child not in found]
+    return found[1:]
+
+
+def children(path: Path) -> dict[str, Path]:
+    path = path.absolute()
+    chats = path.parent.parent if path.parent.parent.name == "chats" else path.parent
+    with contextlib.suppress(OSError, EOFError, Unreadable), Source(path).open() as file:
+        if id := _ID.search(file.read(1024)):
+            files = sorted((chats / id[1].decode()).glob("*.json*"))
+            return {file.name.partition(".")[0]: file for file in files}
+    return {}

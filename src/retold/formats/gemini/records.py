@@ -1,0 +1,161 @@
+"""The shape of Gemini CLI's records, and its parts as blocks."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.formats.source import LineDecoder
+from retold.model.blocks import (
+    Block,
+    Media,
+    Opaque,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from retold.model.usage import Usage
+from retold.providers.gemini.request import NAME, read_part
+from retold.providers.wire import MISSHAPEN, listed
+
+KINDS = ("user", "gemini", "info", "error", "warning")
+_DENIED = re.compile(r"User (?:denied|did not allow)|denied by policy", re.IGNORECASE)
+
+
+class Shape(msgspec.Struct, gc=False, rename="camel"):
+    pass
+
+
+class Tokens(Shape):
+    input: int | None = None
+    output: int | None = None
+    cached: int | None = None
+    thoughts: int | None = None
+    tool: int | None = None
+
+    def usage(self) -> Usage:
+        return Usage(
+            (self.input or 0) + (self.tool or 0),
+            (self.output or 0) + (self.thoughts or 0),
+            self.cached or 0,
+            reasoning_tokens=self.thoughts or 0,
+        )
+
+
+class Thought(Shape):
+    subject: str | None = None
+    description: str | None = None
+
+
+class Call(Shape):
+    id: str = ""
+    name: str = ""
+    args: Any = None
+    status: str | None = None
+    result: Any = None
+    timestamp: Any = None
+    agent_id: str | None = None
+
+
+class Message(Shape):
+    id: str = ""
+    type: str | None = None
+    timestamp: Any = None
+    content: Any = None
+    thoughts: list[Thought] | None = None
+    tokens: Tokens | None = None
+    model: str | None = None
+    tool_calls: list[Call] | None = None
+
+    @property
+    def parts(self) -> list[Any]:
+        return listed(self.content)
+
+    @property
+    def text(self) -> str:
+        return "".join([block.text for block in map(_block, self.parts) if type(block) is Text])
+
+
+class Head(Shape):
+    session_id: str | None = None
+    start_time: Any = None
+    summary: str | None = None
+    kind: str | None = None
+    messages: list[Message] | None = None
+
+
+class Patch(Shape):
+    updates: list[Message] = []
+    remove_ids: list[str] = []
+    order_ids: list[str] | None = None
+
+
+class Line(Message):
+    """A message, the header, or an edit."""
+
+    session_id: str | None = None
+    set: Head | None = msgspec.field(default=None, name="$set")
+    rewind_to: str | None = msgspec.field(default=None, name="$rewindTo")
+    patch: Patch | None = msgspec.field(default=None, name="$patch")
+
+
+def claims(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return False
+    if len(record) == 1:
+        return not record.keys().isdisjoint(("$set", "$rewindTo", "$patch"))
+    if "sessionId" in record:
+        return "projectHash" in record or {"startTime", "messages"} <= record.keys()
+    return record.get("type") in KINDS and {"id", "timestamp", "content"} <= record.keys()
+
+
+LINES = LineDecoder[Line](Line, claims)
+
+
+def blocks_of(message: Message) -> list[Block]:
+    """Thoughts and calls may be in `content` as well as in their own fields, which win."""
+    thoughts = [
+        Reasoning(f"**{t.subject}** {t.description or ''}" if t.subject else t.description or "")
+        for t in message.thoughts or ()
+    ]
+    calls = [ToolCall(call.id, call.name, call.args or {}) for call in message.tool_calls or ()]
+    ids = {call.id for call in calls}
+    content = [
+        block
+        for block in map(_block, message.parts)
+        if block
+        and not (type(block) is Reasoning and thoughts)
+        and not (type(block) is ToolCall and calls and (block.id in ids or not block.id))
+    ]
+    return [*thoughts, *content, *calls]
+
+
+def results_in(parts: Any) -> list[ToolResult]:
+    return [block for block in map(_block, listed(parts)) if type(block) is ToolResult]
+
+
+def result_of(call: Call) -> ToolResult | None:
+    """A call's record may hold the responses to all the calls of its turn."""
+    if call.result is None and call.status not in ("success", "error", "cancelled"):
+        return None
+    results = results_in(call.result)
+    own = next((r for r in results if r.call == call.id), results[0] if results else None)
+    result = replace(own, call=call.id) if own else ToolResult(call.id)
+    beside = [b for b in map(_block, listed(call.result)) if isinstance(b, Text | Media | Opaque)]
+    if beside:
+        content = [Text(result.content)] if isinstance(result.content, str) else result.content
+        result = replace(result, content=[*content, *beside] if own else beside)
+    failed = result.status == "ok" and call.status in ("error", "cancelled")
+    return replace(result, status="error") if failed else result
+
+
+def _block(part: Any) -> Block | None:
+    try:
+        block = read_part(part)
+    except MISSHAPEN:
+        return Opaque(NAME, part)
+    if type(block) is ToolResult and block.status == "error" and _DENIED.search(block.text[:200]):
+        return replace(block, status="denied")
+    return None if type(block) is Text and not block.text else block
