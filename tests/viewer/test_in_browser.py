@@ -110,6 +110,21 @@ def test_another_agents_growing_file_ends_as_a_reload_shows_it(page, visit, tmp_
     expect(first).to_have_attribute("open", "")
 
 
+@needs_samples
+def test_a_subagents_own_file_is_followed_too(page, visit, tmp_path):
+    source = next(SAMPLES.glob("logs/claude-code/projects/*/64f42b5c*.jsonl"))
+    shutil.copy(source, tmp_path)
+    shutil.copytree(source.with_suffix(""), tmp_path / source.stem, copy_function=shutil.copyfile)
+    part = max(tmp_path.glob("*/subagents/*.jsonl"), key=lambda path: path.stat().st_size)
+    first, *rest = part.read_bytes().splitlines(keepends=True)
+    part.write_bytes(first)
+    visit(f"/sessions/{source.stem}")
+    calls = page.locator(".subagent .tool").count()
+    with part.open("ab") as file:
+        file.writelines(rest)
+    until(lambda: page.locator(".subagent .tool").count() > calls)
+
+
 def test_search_leads_to_the_place_in_a_closed_tool(page, visit, tmp_path):
     shutil.copy(EXAMPLE, tmp_path)
     with retold.record(tmp_path / "run.jsonl") as rec:

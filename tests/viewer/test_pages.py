@@ -73,7 +73,7 @@ def test_a_page_is_whole_and_links_to_every_message_that_says_something(path):
             assert message_id(message.id) in ids
     for call in (call for part in session.tree() for call in part.calls() if not call.emit):
         for result in call.results:
-            if isinstance(result.content, str):
+            if isinstance(result.content, str) and not result.content.startswith("{"):
                 assert inert(result.content).strip() in page.text
 
 
@@ -118,9 +118,13 @@ def test_markdown_is_rendered_and_code_is_highlighted():
     assert Parsed(html).values("href") == ["https://a.example/x"]
 
 
-def test_text_past_the_limit_is_shown_as_typed():
-    text = "**a** " * MAX_MARKDOWN
-    assert Parsed(prose(text)).text == text
+@pytest.mark.parametrize(
+    "text",
+    ["**a** " * MAX_MARKDOWN, "> " * 30 + "deep", "- " * 30 + "deep", "[1]: unused"],
+    ids=["long", "quotes", "lists", "reference"],
+)
+def test_what_markdown_would_choke_on_or_drop_is_shown_as_typed(text):
+    assert Parsed(prose(text)).text.strip() == text.strip()
 
 
 def test_a_citation_is_a_footnote_after_its_passage_and_is_listed_once():
@@ -167,6 +171,11 @@ def test_a_to_do_list_is_a_checklist():
     page = page_of(*called("TodoWrite", {"todos": todos}))
     assert "1 of 2 done · Fix" in page.text
     assert page.values("data-state") == ["completed", "in_progress"]
+
+
+def test_json_around_lines_of_output_is_read_without_its_escapes():
+    assert "outputone\ntwo" in page_of(*called("shell", {}, '{"output": "one\\ntwo"}')).text
+    assert '{"output": "one\\n' in page_of(*called("shell", {}, '{"output": "one\\n')).text
 
 
 def test_only_a_picture_held_in_the_log_is_shown():

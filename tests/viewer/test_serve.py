@@ -98,10 +98,16 @@ def test_the_list_filters_sorts_and_pages(client, monkeypatch):
     assert titles(client.page(sort="cost")) == ["About cats", "About dogs"]
     assert titles(client.page(model="haiku")) == ["About dogs"]
     assert titles(client.page(q="CATS")) == ["About cats"]
+    assert titles(client.page(q="dogs", model="gpt")) == []
     assert "No session passes" in client.page(until="2001-01-01").text
     monkeypatch.setattr(listing, "PAGE", 1)
     following = re.search(r'href="([^"]*)">Next', client.page().text)[1]
     assert titles(client.get(unescape(following))) == ["About cats"]
+
+
+def test_search_finds_a_session_by_its_id(client, logs):
+    write(logs / "7f3a.jsonl", "About fish")
+    assert titles(client.page(q="7F")) == ["About fish"]
 
 
 def test_usage_is_charted_with_idle_days_as_gaps(tmp_path):
@@ -111,8 +117,8 @@ def test_usage_is_charted_with_idle_days_as_gaps(tmp_path):
     with serving(viewer([tmp_path], "t")) as url:
         html = httpx2.get(f"{url}/?token=t").text
     costs = re.findall(r"2026-11-\d\d: (\$[\d.]+)", html)
-    assert costs == [costs[0], "$0.00", "$0.00", costs[0]]
-    assert costs[0] != "$0.00"
+    assert costs == ["$0.00"] * 3 + [costs[-1], "$0.00", "$0.00", costs[-1]]
+    assert costs[-1] != "$0.00"
 
 
 def test_what_cannot_be_shown_is_explained(client, logs):

@@ -1,10 +1,11 @@
 """An eval's cases, each with its scores above its whole transcript, and secrets masked."""
 
-from retold.evals.results import Result
+from retold.errors import Unreadable
+from retold.evals.results import Case, Result
 from retold.evals.saved import SavedEval
 from retold.model.secrets import Masker
 from retold.render import words
-from retold.render.html.markup import Html, el, fold_out, table
+from retold.render.html.markup import Child, Html, el, fold_out, table
 from retold.render.html.page import byline
 from retold.render.html.rows import badge, rows
 from retold.render.html.session import problems
@@ -34,34 +35,35 @@ class Cases:
         return f"{words.plural(self.masker.count, 'secret')} masked"
 
     def draw(self, saved: SavedEval, result: Result, id: str, side: str = "") -> Html:
-        case, shown = result.case, self.masker.value(result)
-        sample = self.masker.value(saved.sample(case))
-        session = fold(masked(saved.session(case).events, self.masker))
-        stated = {"input": sample.prompt, "expected": sample.expected, "error": shown.error}
-        scores = zip(self.masker.value(saved.checks(case)), shown.scores, strict=False)
+        shown = self.masker.value(result)
         summary = (
             badge(shown.verdict),
             el("b", f"{side} {shown.case.key}".strip()),
-            el("span.gist", words.one_line(shown.reason or sample.prompt, 200)),
+            el("span.gist", words.one_line(shown.reason, 200)),
         )
+        scores = zip(self.masker.value(saved.checks(result.case)), shown.scores, strict=False)
+        lines = [_score(check, score) for check, score in scores]
         body = (
-            table(
-                ["Check", "", "Value", "Reason"], [_score(*pair) for pair in scores], "table.scores"
-            )
-            if shown.scores
-            else None,
-            fields(
-                {name: value for name, value in stated.items() if value is not None} | shown.metrics
-            ),
+            lines and table(["Check", "", "Value", "Reason"], lines, "table.scores"),
+            fields({"error": shown.error}) if shown.error else None,
+            fields(shown.metrics),
             byline(_figures(shown)),
-            problems(session.problems),
-            el("div.transcript", (row.html() for row in rows(session, f"{id}/"))),
+            self._record(saved, result.case, id),
         )
-        html = el(
-            "div.entry", fold_out("line.case", summary, body), id=id, data_status=shown.verdict
-        )
+        details = fold_out("line.case", summary, body)
+        html = el("div.entry", details, id=id, data_status=shown.verdict)
         self._count, self._bytes = self._count + 1, self._bytes + len(html)
         return html
+
+    def _record(self, saved: SavedEval, case: Case, id: str) -> Child:
+        try:
+            sample = self.masker.value(saved.sample(case))
+            session = fold(masked(saved.session(case).events, self.masker))
+        except Unreadable as error:
+            return el("p.problems", self.masker.text(str(error)))
+        expected = {} if sample.expected is None else {"expected": sample.expected}
+        transcript = el("div.transcript", (row.html() for row in rows(session, f"{id}/")))
+        return fields({"input": sample.prompt} | expected), problems(session.problems), transcript
 
 
 def _score(check: str, score: Score) -> list[Html | str]:

@@ -46,7 +46,7 @@ def chart(
     )
     ends = points[0].label, points[-1].label
     return el(
-        f"figure.chart.{shape}",
+        "figure.chart",
         el("figcaption", el("b", title), el("output", peak, data_rest=peak)),
         drawing,
         el("div.axis", (el("span", label) for label in ends)),

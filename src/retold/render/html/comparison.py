@@ -44,16 +44,13 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def _difference(c: Comparison) -> Child:
-    if c.difference is None or c.interval is None or c.p_value is None:
+    if c.difference is None or c.interval is None:
         return None
-    low, high = c.interval
     cost = "unknown"
     if c.cost_change is not None:
         cost = ("\u2212" if c.cost_change < 0 else "+") + words.dollars(abs(c.cost_change))
-    bounds = f"{c.level:.0%} interval {low * 100:+.1f} to {high * 100:+.1f}"
     figures = [
-        ("Pass rate", f"{c.difference * 100:+.1f} points", bounds),
-        ("p-value", f"{c.p_value:.2g}", f"on {words.plural(c.pairs, 'pair')}"),
+        ("Pass rate", f"{percent(c.before.pass_rate)} → {percent(c.after.pass_rate)}", ""),
         ("Regressed", f"{len(c.regressed):,}", ""),
         ("Improved", f"{len(c.improved):,}", ""),
         ("Cost a case", cost, ""),
@@ -61,7 +58,7 @@ def _difference(c: Comparison) -> Child:
     axis = el(
         "div.axis", (el("span", end) for end in ("\u2212100: worse", "no change", "better: +100"))
     )
-    drawing = error_bar(*((x + 1) / 2 for x in (c.difference, low, high)))
+    drawing = error_bar(*((x + 1) / 2 for x in (c.difference, *c.interval)))
     return tiles(figures), el("figure.chart.difference", drawing, axis, data_status=c.verdict)
 
 
@@ -84,7 +81,7 @@ def _changed(comparison: Comparison, cases: Cases) -> Iterator[Child]:
     before = _results(old, {flip.before.case.number for flip in flips})
     after = _results(new, {flip.after.case.number for flip in flips})
 
-    def pair(flip: Flip) -> Child:
+    def pair(flip: Flip) -> Iterator[Child]:
         a, b = flip.before, flip.after
         change = f" {a.passed} of {a.scored} → {b.passed} of {b.scored} passed"
         yield el("h3", cases.masker.text(flip.sample), el("small", change))

@@ -22,27 +22,28 @@ _URGENCY = {"failed": 0, "na": 1, "passed": 2, "skipped": 3}
 
 def eval_page(saved: SavedEval) -> str:
     cases = Cases()
-    summary, manifest = cases.masker.value(saved.summary), saved.manifest
+    summary = cases.masker.value(saved.summary)
     drawn: list[tuple[Result, Html]] = []
     for result in nsmallest(MAX_CASES, saved.results(), key=lambda r: _URGENCY[r.verdict]):
         if not cases.full:
             drawn.append((result, cases.draw(saved, result, f"case-{result.case.number}")))
     title = ", ".join(dict.fromkeys(v.variant.eval for v in summary.variants)) or "Eval"
     left = saved.planned - summary.not_run - len(drawn)
-    rest = f"{left:,} more are left out, passes first. See one with: retold show DIR --case KEY"
+    rest = f"Left out for room: {left:,} cases, passes first. See one: retold show DIR --case KEY"
+    damage = problems(cases.masker.value(saved.problems))
     main = around(
         "main",
         el("h1", title, " ", badge(summary.verdict)),
-        byline([summary.reason, manifest.file, when(manifest.created_at), cases.note]),
+        byline([summary.reason, when(saved.manifest.created_at), cases.note]),
         tiles(_totals(summary)),
-        problems(cases.masker.value(saved.problems)),
+        damage,
         _rates(summary.variants),
+        el("h2", "Grid"),
+        el("p.remark", rest) if left else None,
+        _grids([result for result, _ in drawn], saved),
         _checks(summary.variants),
         _metrics(summary.variants),
-        el("h2", "Grid"),
-        _grids([result for result, _ in drawn], saved),
         el("h2", "Cases"),
-        el("p.remark", rest) if left else None,
         around("div", [html for _, html in drawn], id="rows"),
     )
     return page(title, main, controls=READING_CONTROLS).decode()
@@ -81,15 +82,14 @@ def _rates(variants: list[VariantSummary]) -> Child:
 
 
 def _checks(variants: list[VariantSummary]) -> Child:
-    lines = [
+    counted = [(v, check) for v in variants for check in v.checks]
+    counted.sort(key=lambda pair: (pair[0].variant.eval, pair[1].check))
+    lines: list[list[Child]] = [
         [el("code", c.check), v.variant.label, *(f"{n:,}" for n in (c.passed, c.failed, c.na))]
-        for v in variants
-        for c in v.checks
+        for v, c in counted
     ]
-    return lines and (
-        el("h2", "Checks"),
-        table(["Check", "Variant", "Passed", "Failed", "N/A"], lines),
-    )
+    headers = ["Check", "Variant", "Passed", "Failed", "N/A"]
+    return (el("h2", "Checks"), table(headers, lines)) if lines else None
 
 
 def _metrics(variants: list[VariantSummary]) -> Child:
@@ -98,14 +98,14 @@ def _metrics(variants: list[VariantSummary]) -> Child:
         spelt = (f"{n:,.0f}" if 1000 <= abs(n) < 1e15 else f"{n:.4g}" for n in numbers)
         return [name, v.variant.label, f"{f.count:,}", *spelt]
 
-    lines = [
+    lines = sorted(
         row(v, name, figures)
         for v in variants
         for name, figures in [("duration (ms)", v.duration_ms), *v.metrics.items()]
         if figures
-    ]
+    )
     headers = ["Metric", "Variant", "Cases", "Mean", "Min", "Median", "p95", "Max"]
-    return lines and (el("h2", "Metrics"), table(headers, lines))
+    return (el("h2", "Metrics"), table(headers, lines)) if lines else None
 
 
 def _grids(results: list[Result], saved: SavedEval) -> Iterator[Html]:

@@ -83,6 +83,7 @@ READING_CONTROLS = (
     el("output.found"),
     button("conversation", "Conversation", "Conversation only (c)"),
     button("open", "Expand", "Open or close everything (o)"),
+    button("end", "↓", "Go to the end, and stay there as it grows (End)"),
 )
 
 

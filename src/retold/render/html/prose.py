@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from markdown_it.token import Token
     from pygments.lexer import Lexer
 
-MAX_MARKDOWN = 200_000
+MAX_NESTING = 24
+MAX_MARKDOWN = 100_000
 MAX_HIGHLIGHTED = 20_000
 """Longer text is shown as it was typed: both parsers can be slow on what is neither."""
 
@@ -37,9 +38,12 @@ def prose(text: str, citations: Sequence[Citation] = (), places: Sequence[int] =
         number, _ = sources.setdefault(name, (len(sources) + 1, citation))
         marks.setdefault(place, {})[number] = None
     cited = [citation for _, citation in sources.values()]
-    if len(text) > MAX_MARKDOWN:
+    parser = _parser()
+    tokens = parser.parse(inert(_with_marks(text, marks))) if len(text) <= MAX_MARKDOWN else []
+    # The parser drops what is nested past its limit.
+    if not tokens or max([token.level for token in tokens]) >= MAX_NESTING - 1:
         return el("div.plain", text) + footnotes(cited)
-    html = _parser().render(inert(_with_marks(text, marks)), {"cited": cited})
+    html = parser.renderer.render(tokens, parser.options, {"cited": cited})
     if cited:
         # Those that are left fell inside code.
         html = _FOOTNOTE.sub("", html)
@@ -72,9 +76,9 @@ def _with_marks(text: str, marks: dict[int, dict[int, None]]) -> str:
 def _parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
-    # An entity could spell a character that was stripped from the text.
-    parser = MarkdownIt("js-default", {"breaks": True, "highlight": _highlight})
-    parser.disable(["image", "entity"])
+    options = {"breaks": True, "highlight": _highlight, "maxNesting": MAX_NESTING}
+    # An entity could spell a character that was stripped, and an unused reference would vanish.
+    parser = MarkdownIt("js-default", options).disable(["image", "entity", "reference"])
     parser.add_render_rule("text", _text)
     for rule in ("link_open", "link_close"):
         parser.add_render_rule(rule, _link)

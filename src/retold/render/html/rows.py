@@ -13,7 +13,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from retold.model.blocks import Reasoning, ToolResult
+from retold.model.blocks import Opaque, Reasoning, ToolResult
 from retold.model.config import Config
 from retold.model.history import Datum
 from retold.render import words
@@ -121,7 +121,7 @@ def _said(entry: Entry, workspace: str | None, running: bool) -> tuple[Any, ...]
         case Piece(_, ToolResult() as result):
             return "step", _observation, result
         case Piece(_, block):
-            return "step", part, block
+            return "step" if isinstance(block, Opaque) else "attached", part, block
     return ()
 
 
@@ -135,10 +135,11 @@ def _figures(span: Run | Session) -> str:
     return " · ".join(filter(None, figures))
 
 
-def when(time: datetime | None, form: str = "%Y-%m-%d %H:%M") -> Html:
-    if time is None:
+def when(time: datetime | None) -> Html:
+    """In this machine's zone. Some programs write the year 1 for no time, which has none."""
+    if time is None or not 1970 < time.year < 3000:
         return b""
-    return el("time", time.astimezone().strftime(form), datetime=time.isoformat())
+    return el("time", time.astimezone().strftime("%Y-%m-%d %H:%M"), datetime=time.isoformat())
 
 
 def badge(status: str) -> Html:

@@ -48,7 +48,7 @@ def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
         el(
             "a",
             el("small", str(number)),
-            el("span", words.one_line(run.prompt.text if run.prompt else "", 90) or "No prompt"),
+            el("span", words.one_line(run.prompt.text if run.prompt else "", 90) or "(no text)"),
             href=f"#run-{number}",
             data_status=run.status,
         )

@@ -9,7 +9,7 @@ from retold.render import words
 from retold.render.html.diffs import diff, edit_of, tally
 from retold.render.html.markup import Child, Html, el, fold_out
 from retold.render.html.prose import footnotes
-from retold.render.html.values import fields, part, pre
+from retold.render.html.values import fields, output, part
 
 _PLANS = ("todos", "plan")
 _TASK = ("content", "step", "description")
@@ -47,7 +47,9 @@ def card(name: str, payload: Any) -> Html:
 
 def result(found: ToolResult) -> Html:
     content = found.content
-    shown = [pre(content)] * bool(content) if isinstance(content, str) else list(map(part, content))
+    shown = (
+        [output(content)] * bool(content) if isinstance(content, str) else list(map(part, content))
+    )
     empty = None if shown or found.citations else el("pre.empty", "no output")
     return el(f"div.result.{found.status}", shown, footnotes(found.citations), empty)
 
@@ -83,7 +85,7 @@ def _progress(tasks: list[tuple[str, str]]) -> str:
 
 def _outcome(call: Call, status: str) -> str:
     if status != "ok":
-        return {"pending": "running", "unanswered": "no result"}.get(status, status)
+        return "no result" if status == "unanswered" else status
     last = call.results[-1]
     lines = last.text.strip().count("\n") + 1
     size = words.plural(lines, "line") if lines > 1 else None

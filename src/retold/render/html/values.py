@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from retold.model.blocks import Media, Opaque, Part, Text
+from retold.model.blocks import Media, Opaque, Part, Text, parse_arguments
 from retold.render.html.markup import Html, el, fold_out, link
 
 # SVG is left out: opened by itself, it can run a script.
@@ -13,6 +13,13 @@ _PICTURES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp", "im
 
 def pre(text: str) -> Html:
     return el("pre", text.strip("\n"))
+
+
+def output(text: str) -> Html:
+    """A tool's text. Where that is JSON around lines of text, it is read without its escapes."""
+    if text.startswith("{") and "\\n" in text and (value := parse_arguments(text)[0]):
+        return fields(value)
+    return pre(text)
 
 
 def fields(value: Any) -> Html:
@@ -33,7 +40,7 @@ def _text(value: Any) -> str:
 def part(block: Part) -> Html:
     match block:
         case Text():
-            return pre(block.text)
+            return output(block.text)
         case Media():
             return _media(block)
         case Opaque(source, data):

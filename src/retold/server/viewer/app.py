@@ -20,7 +20,7 @@ from retold.server.threads import Files
 from retold.server.viewer.address import Address
 from retold.server.viewer.guard import guarded
 from retold.server.viewer.listing import list_page
-from retold.server.viewer.shelf import Shelf
+from retold.server.viewer.shelf import Shelf, key_of
 from retold.server.viewer.watching import Watched
 
 KEPT = 6
@@ -31,29 +31,30 @@ def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
     """The pages, and the chat API with the token as its key."""
     shelf, watched, start = Shelf(paths), lru_cache(KEPT)(Watched), Address(token)
 
-    def find(request: Request) -> Watched:
+    def file(request: Request) -> Path:
         if (path := shelf.file(request.path_params["name"])) is None:
             raise HTTPException(404, "There is no such session.")
-        return watched(path)
+        return path
 
     def home(request: Request) -> Response:
         return HTMLResponse(list_page(shelf, Address(token, request.query_params)))
 
     def session(request: Request) -> Response:
-        changes = start.to(f"/changes/{request.path_params['name']}")
-        return HTMLResponse(find(request).page(start.changed(), changes))
+        path = file(request)
+        changes = start.to(f"/changes/{key_of(str(path))}")
+        return HTMLResponse(watched(path).page(start.to("/"), changes))
 
     def changes(request: Request) -> Response:
-        body = find(request).changes(Address(token, request.query_params).number("since"))
+        body = watched(file(request)).changes(Address(token, request.query_params).number("since"))
         return Response(msgspec.json.encode(body), media_type="application/json")
 
     def refusal(request: Request, error: Exception) -> Response:
         status, cause = 422, str(error)
         if isinstance(error, HTTPException):
             status, cause = error.status_code, error.detail
-        back = el("a.button", "All sessions", href=start.changed())
+        back = el("a.button", "All sessions", href=start.to("/"))
         content = el("main", el("h1", "This cannot be shown"), el("p", cause), back)
-        return HTMLResponse(page("retold", content, home=start.changed()), status)
+        return HTMLResponse(page("retold", content, home=start.to("/")), status)
 
     routes = [
         Route("/", home),

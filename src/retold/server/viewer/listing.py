@@ -31,10 +31,11 @@ _SORTS: dict[str, Callable[[Listed], float]] = {
 
 def list_page(shelf: Shelf, at: Address) -> Html:
     every = shelf.listing({})
+    sessions = (shelf.listing(at.filters) if at.filters else every).sessions
     content: Child
     if text := at.get("q"):
-        content = _matches(shelf.search(text, at.filters), at)
-    elif sessions := shelf.listing(at.filters).sessions if at.filters else every.sessions:
+        content = _found(sessions, shelf.search(text, at.filters), at)
+    elif sessions:
         content = usage(shelf, sessions, at), _sessions(sessions, at)
     elif at.filters:
         content = el("p.nothing", "No session passes these filters.")
@@ -114,12 +115,24 @@ def _heading(one: Listed | Match, facts: list[str | None], sign: Html | None = N
     )
 
 
-def _matches(matches: list[Match], at: Address) -> Child:
-    if not matches:
+def _found(sessions: list[Listed], matches: list[Match], at: Address) -> Child:
+    """The passages, after the sessions that match by their title or id alone."""
+    text, hit = at.get("q").casefold(), {match.path for match in matches}
+    named = [
+        _session(one, at)
+        for one in sessions
+        if one.path not in hit
+        and (text in one.title.casefold() or one.id.casefold().startswith(text))
+    ]
+    if not matches and not named:
         return el("p.nothing", f"Nothing matches “{at.get('q')}”.")
     groups = [list(group) for _, group in groupby(matches, lambda match: match.path)]
     found = f"{words.plural(len(matches), 'passage')} in {words.plural(len(groups), 'session')}"
-    return el("h2", found), _paged(groups, _hits, at)
+    by_name = el("h2", "By title or id"), el("div.list", named[:PAGE])
+    return by_name if named else None, (
+        el("h2", found),
+        _paged(groups, _hits, at),
+    ) if groups else None
 
 
 def _hits(matches: list[Match], at: Address) -> Html:

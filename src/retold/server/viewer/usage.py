@@ -1,7 +1,7 @@
 """What the listed sessions spent, in all and over time. A bar leads to its day's sessions."""
 
 from collections.abc import Callable
-from datetime import date, timedelta
+from datetime import date
 
 from retold.catalog.results import Listed, Row
 from retold.render import words
@@ -13,7 +13,7 @@ from retold.server.viewer.shelf import Shelf
 
 MAX_DAYS = 180
 """A longer time is charted by the month."""
-MAX_BARS = 240
+FEWEST_BARS, MAX_BARS = 7, 240
 
 
 def usage(shelf: Shelf, sessions: list[Listed], at: Address) -> Child:
@@ -21,7 +21,7 @@ def usage(shelf: Shelf, sessions: list[Listed], at: Address) -> Child:
     by = "day" if span.days <= MAX_DAYS else "month"
     report = shelf.usage(by, at.filters)
     rows = {row.key: row for row in report.rows if row.key != "unknown"}
-    periods = _periods(min(rows), max(rows)) if rows else []
+    periods = _periods(min(rows), max(rows), 1 if at.get("since") else FEWEST_BARS) if rows else []
 
     def points(figure: Callable[[Row], float | None]) -> list[Point]:
         return [
@@ -43,10 +43,10 @@ def usage(shelf: Shelf, sessions: list[Listed], at: Address) -> Child:
     )
 
 
-def _periods(first: str, last: str) -> list[str]:
+def _periods(first: str, last: str, fewest: int) -> list[str]:
     """Every day or month up to the last, so that idle ones show as gaps."""
     periods = [last]
-    while periods[-1] > first and len(periods) < MAX_BARS:
-        day = date.fromisoformat(f"{periods[-1]}-01"[:10]) - timedelta(days=1)
-        periods.append(day.isoformat()[: len(last)])
+    while (periods[-1] > first or len(periods) < fewest) and len(periods) < MAX_BARS:
+        start = date.fromisoformat(f"{periods[-1]}-01"[:10]).toordinal()
+        periods.append(date.fromordinal(max(1, start - 1)).isoformat()[: len(last)])
     return periods[::-1]

@@ -27,13 +27,11 @@ class _Part(NamedTuple):
 class _Folding:
     """Follows a tail for the whole session, and not for the chat's frames."""
 
+    open = True
+    """Between runs too, so that a last line with no newline is read once its writer has gone."""
+
     def __init__(self) -> None:
         self.fold = Fold()
-
-    @property
-    def open(self) -> bool:
-        run = self.fold.run_of()
-        return run is not None and not run.over
 
     def feed(self, event: Event) -> list[Frame]:
         self.fold.feed(event)

@@ -48,6 +48,7 @@ const actions = {
     root.dataset.theme = remembered("retold-theme", dark ? "light" : "dark");
   },
   keys: () => ($("dialog").open ? $("dialog").close() : $("dialog").showModal()),
+  end: () => scrollTo(0, root.scrollHeight),
   conversation: () => press("conversation", root.classList.toggle("conversation")),
   open() {
     const open = root.classList.toggle("opened");
@@ -116,6 +117,8 @@ function showLinked() {
   reveal(linked);
   const details = $(":scope > details", linked);
   if (details) details.open = true;
+  linked.tabIndex = -1;
+  linked.focus({ preventScroll: true });
   linked.scrollIntoView();
 }
 addEventListener("hashchange", showLinked);
@@ -126,10 +129,9 @@ ready(() => performance.getEntriesByType("navigation")[0]?.type === "navigate" &
 addEventListener("scroll", () => {
   const links = $$("#runs a");
   const passed = (link) => document.getElementById(link.hash.slice(1))?.getBoundingClientRect().top < innerHeight / 3;
-  const current = links.findLast(passed);
-  if (current?.ariaCurrent) return;
+  const current = links.findLast(passed) ?? links[0];
+  if (!current || current.ariaCurrent) return;
   $("#runs [aria-current]")?.removeAttribute("aria-current");
-  if (!current) return;
   current.ariaCurrent = "true";
   const nav = current.parentElement;
   nav.scrollTop = Math.min(current.offsetTop - 40, Math.max(nav.scrollTop, current.offsetTop + 120 - nav.clientHeight));

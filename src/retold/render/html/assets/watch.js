@@ -74,12 +74,13 @@ ready(async () => {
         url.searchParams.set("since", changes.revision);
         changedAt = performance.now();
       }
-      sign.textContent = active ? "live" : "";
-      sign.classList.remove("lost");
+      sign.dataset.state = active ? "live" : "";
     } catch {
       changedAt = -Infinity;
-      sign.textContent = "offline";
-      sign.classList.add("lost");
+      sign.dataset.state = "offline";
     }
+    if (sign.textContent !== sign.dataset.state) sign.textContent = sign.dataset.state;
+    // An old session can end on a pending call, which must not seem to be at work.
+    root.classList.toggle("following", sign.dataset.state === "live");
   }
 });
