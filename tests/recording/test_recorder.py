@@ -18,11 +18,6 @@ from retold.model.blocks import Media
 from retold.model.events import Delta
 
 
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
 def read_back(rec):
     """The log as a reader finds it, which must be what the recorder had in hand."""
     session = retold.read(rec.session.path)
@@ -209,7 +204,7 @@ def test_subagents_share_the_log_and_their_taint_reaches_the_parent(log):
     (child,) = session.subagents
     assert (child.title, child.meta.parent.call) == ("reader", call.id)
     assert (child.runs[0].status, child.convo.taint.inferred) == ("completed", False)
-    assert child.subagents[0].runs[0].status == "interrupted"
+    assert child.subagents[0].runs[0].end.status == "completed"
     assert session.convo.taint.untrusted is True
     assert session.spend().input_tokens == 10
 

@@ -20,11 +20,6 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and f
 MAIL = retold.ToolSpec("mail", capabilities=retold.Capabilities(private_data=True))
 
 
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
 def say(log, prompt):
     with retold.record(log) as rec:
         rec.user(prompt)

@@ -50,24 +50,24 @@ class Recorder(EventRecorder):
         self._by_hand: str | None = None
         """The latest of the model's messages that was not captured."""
         self._running: set[str] = set()
+        self._inherited_run = self._thread.run
+        """The last run of the log that was resumed, which no new subagent belongs to."""
 
     def configure(self, *, tools: Iterable[ToolSpec] = (), **fields: Any) -> None:
         """Change fields of the config, such as `model` and `system_prompt`, or declare tools.
 
         A declared tool keeps its kind, capabilities and `emit` in every captured request.
         """
-        declared = {spec.name: typed(spec, ToolSpec) for spec in tools}
+        declared = [typed(spec, ToolSpec) for spec in tools]
+        other = {n: fields.pop(n) for n in list(fields) if n not in Config.__struct_fields__}
         with self.lock:
             config = self._thread.config or Config()
-            self._declared |= declared
             specs = {spec.name: spec for spec in config.tool_specs}
-            for name, spec in declared.items():
-                # A request may have told us more about the tool than its declaration does.
-                described = spec.description or spec.parameters
-                specs[name] = spec if described else specs.get(name, spec)
-            other = {n: fields.pop(n) for n in list(fields) if n not in Config.__struct_fields__}
+            specs |= {spec.name: _declared(spec, specs.get(spec.name)) for spec in declared}
             changes = {"tool_specs": tuple(specs.values()), "settings": config.settings | other}
-            self.add(e.Configured(typed(replace(config, **changes | fields), Config)))
+            config = typed(replace(config, **changes | fields), Config)
+            if config != self._thread.config:
+                self.add(e.Configured(config))
 
     def user(
         self, *parts: str | Media, steering: bool = False, origin: e.Origin = "person"
@@ -104,8 +104,6 @@ class Recorder(EventRecorder):
             if found := self._captured_call(name, id, parsed if raw is None else raw):
                 self._running.add(found)
                 return found
-            if name in self._declared and name not in (self._thread.config or Config()).tools:
-                self.configure(tools=[self._declared[name]])
             block = ToolCall(id or f"call_{self.new_id()}", name, parsed, raw)
             self.add(e.Responded(self._message(joining=True), [block]))
             self._running.add(block.id)
@@ -178,18 +176,16 @@ class Recorder(EventRecorder):
         """A recorder for a subagent in the same log. Its `with` block captures to it."""
         with self.lock:
             self._insist_open()
-            if not self._run:
+            if self._thread.run is self._inherited_run:
                 self.start_run()
             parent, title = e.Parent(self._thread.session.meta.id, call), name and plain_text(name)
             meta = e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC), parent=parent)
             child = Recorder(self.journal, meta, channel=self._channel)
-            child._declared = dict(self._declared)
-            self.unfinished[child] = child.abandon
+            specs = self._thread.config.tool_specs if self._thread.config else ()
+            if declared := [spec for spec in specs if spec.kind or spec.capabilities or spec.emit]:
+                child.configure(tools=declared)
+            self.unfinished[child] = child._leave_open
             return child
-
-    def abandon(self) -> None:
-        """Close, with the open run as interrupted."""
-        self.close(e.RunEnded("interrupted", stop_cause="interrupted") if self._run else None)
 
     def rollback(self, to: str | None = None) -> None:
         """Withdraw what follows the message with id `to`: by default, the latest run."""
@@ -215,7 +211,7 @@ class Recorder(EventRecorder):
 
     def _prose(self, block: Text | Reasoning) -> None:
         convo = self._thread.session.convo.messages
-        last = convo[-1] if convo and self._run and convo[-1].run == self._run.id else None
+        last = convo[-1] if convo and self.open_run and convo[-1].run == self.open_run.id else None
         captured = last and last.attempt and last.id != self._by_hand
         if captured and type(block) is Text and self.session.convo.messages[-1].text == block.text:
             return
@@ -247,7 +243,7 @@ class Recorder(EventRecorder):
 
     def _attempt_by_hand(self) -> Attempt | None:
         """The open run's latest attempt, if it was not captured."""
-        attempts = reversed(self._run.attempts) if self._run else ()
+        attempts = reversed(self.open_run.attempts) if self.open_run else ()
         last = next((attempt for attempt in attempts if not attempt.aside), None)
         return last if last and last.id == self._by_hand else None
 
@@ -296,13 +292,21 @@ class ToolRun:
             if not self._done:
                 self.result()
         elif not self._recorder.closed:
-            self.result(describe(error), status="error")
+            self.result(self._recorder.journal.scrubbed(describe(error)), status="error")
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
+
+
+def _declared(spec: ToolSpec, known: ToolSpec | None) -> ToolSpec:
+    """A request may have said more about the tool than its declaration does."""
+    if known is None:
+        return spec
+    told = ("description", "parameters", "extra")
+    return replace(spec, **{name: getattr(spec, name) or getattr(known, name) for name in told})
 
 
 def _part(part: object) -> Part:

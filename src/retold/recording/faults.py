@@ -1,7 +1,15 @@
 """Whose fault an exception is, by its kind and never by the words in it."""
 
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
 from retold.model.events import RunEnded
 from retold.recording.plain import plain_text
+
+if TYPE_CHECKING:
+    from retold.providers.failures import Failure
+
+_MAX_CAUSES = 20
 
 
 class InfraError(Exception):
@@ -13,11 +21,54 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def interruption(reason: str | None = None) -> RunEnded:
+    return RunEnded("interrupted", reason, stop_cause="interrupted")
+
+
 def ending(error: BaseException) -> RunEnded:
     """How a run ends that this exception stopped."""
     if not isinstance(error, Exception):
-        reason = f"the run was interrupted by {type(error).__name__}"
-        return RunEnded("interrupted", reason, stop_cause="interrupted")
-    return RunEnded(
-        "failed", describe(error), "infra" if isinstance(error, InfraError) else "subject"
-    )
+        return interruption(f"the run was interrupted by {type(error).__name__}")
+    failure = failure_of(error)
+    return RunEnded("failed", describe(error), failure.kind if failure else "subject")
+
+
+def failure_of(error: BaseException) -> "Failure | None":
+    """The failed request or `InfraError` that this is, or was raised from. Else None."""
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None:
+            break
+        if failure := _own_failure(cause):
+            return failure
+        cause = cause.__cause__
+    return None
+
+
+def _own_failure(error: Any) -> "Failure | None":
+    """Classes are known by name, so that no SDK is imported just to ask."""
+    from retold.providers import failures, provider_at
+
+    classes = {f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in type(error).__mro__}
+    response = getattr(error, "response", None)
+    headers = getattr(response, "headers", None)
+    if isinstance(error, InfraError):
+        return failures.Failure(describe(error))
+    if isinstance(carried := getattr(error, "failure", None), failures.Failure):
+        return carried
+    if isinstance(error, BaseExceptionGroup):
+        found = [failure_of(each) for each in error.exceptions]
+        return found[0] if all(each and each.kind == "infra" for each in found) else None
+    if classes & {"openai.APIConnectionError", "anthropic.APIConnectionError"}:
+        return failures.Failure(describe(error))
+    if classes & {"openai.APIError", "anthropic.APIError"}:
+        return failures.failure_of(getattr(error, "status_code", None), error.body, headers)
+    if "google.APIError" in classes:
+        return failures.failure_of(error.code, error.details, headers)
+    # A tool's own HTTP request is the agent's business.
+    if classes & {"httpx.HTTPError", "httpx2.HTTPError"}:
+        with suppress(RuntimeError):
+            if provider_at(error.request.url.path):
+                status = getattr(response, "status_code", None)
+                return failures.failure_of(status, type(error).__name__, headers)
+    return None

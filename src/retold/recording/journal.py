@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from retold.model.events import Event
+from retold.model.secrets import MASK
 from retold.session.fold import Fold
 
 Sink = Callable[[Event], object]
@@ -17,22 +18,34 @@ Sink = Callable[[Event], object]
 class Journal:
     """What a session's recorder shares with its subagents' recorders."""
 
-    __slots__ = ("fold", "lock", "seq", "sink")
+    __slots__ = ("fold", "lock", "secrets", "seq", "sink", "writing")
 
     def __init__(self, sink: Sink | None, fold: Fold | None = None, seq: int = 0) -> None:
         self.sink = sink
         self.fold = fold or Fold()
         self.seq = seq
         self.lock = threading.RLock()
+        self.writing = False
+        self.secrets: set[str] = set()
+        """The credentials of the requests so far, which an error may well quote."""
 
     def write(self, event: Event, run: str | None, subagent: str | None) -> None:
         """The caller holds the lock."""
-        seq = self.seq + 1
-        event = replace(event, seq=seq, time=datetime.now(UTC), run=run, subagent=subagent)
-        if self.sink:
-            self.sink(event)
-        self.seq = seq
-        self.fold.feed(event)
+        seq, time = self.seq + 1, event.time or datetime.now(UTC)
+        event = replace(event, seq=seq, time=time, run=run, subagent=subagent)
+        self.writing = True
+        try:
+            if self.sink:
+                self.sink(event)
+            self.seq = seq
+            self.fold.feed(event)
+        finally:
+            self.writing = False
+
+    def scrubbed(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, MASK)
+        return text
 
 
 def new_uuid() -> str:

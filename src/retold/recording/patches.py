@@ -3,8 +3,8 @@
 Logs hold these, so their shapes never change. `null` is the old value as it was.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import Any
 
 import msgspec
@@ -57,13 +57,19 @@ def patch_between(old: Any, new: Any) -> Patch:
     if type(new) is list:
         pieces = list(_pieces(old, new))
         return None if old == new == [] or pieces == [(0, len(old), None)] else Items(pieces)
-    if repr(old) == repr(new) if type(new) is float else old == new:
+    if old == new and (type(new) is not float or repr(old) == repr(new)):
         return None
     if type(new) is str and min(len(old), len(new)) > _SHORT:
-        head = len(commonprefix([old, new]))
-        tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+        head = _shared(old, new)
+        tail = _shared(old[head:][::-1], new[head:][::-1])
         return Splice(head, new[head : len(new) - tail], tail)
     return New(new)
+
+
+def _shared(a: str, b: str) -> int:
+    """How many characters they begin with alike."""
+    lengths = range(1, min(len(a), len(b)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not a.startswith(b[:length]))
 
 
 def _pieces(old: list[Any], new: list[Any]) -> Iterator[tuple[int, int, Patch]]:

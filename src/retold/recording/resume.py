@@ -11,6 +11,7 @@ from retold.formats.log import Reader
 from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.taint import UNKNOWN
+from retold.recording.faults import interruption
 from retold.recording.journal import Journal, Sink
 from retold.session.fold import Fold
 from retold.session.session import Session
@@ -26,7 +27,9 @@ def resume(path: Path, sink: Sink) -> Journal:
         _read(source, reader, fold)
     journal = Journal(sink, fold, reader.seq)
     for end in reader.interruptions():
-        journal.write(end, end.run, end.subagent)
+        # It was over when its writer died, however long ago that was.
+        run = fold.run_of(end.subagent)
+        journal.write(replace(end, time=run and run.last_active_at), end.run, end.subagent)
     for event in _taking_over(fold.session):
         journal.write(event, None, None)
     return journal
@@ -51,10 +54,10 @@ def _read(source: Source, reader: Reader, fold: Fold) -> None:
 def _taking_over(session: Session) -> Iterator[e.Event]:
     """What a log that was converted from another format needs before ours can follow."""
     if session.runs and session.runs[-1].status == "pending":
-        yield e.RunEnded("interrupted", stop_cause="interrupted")
+        yield interruption()
     if session.meta.checkpointed:
         last = len(session.convo.messages) - 1
         if last >= 0 and session.taint_timeline.covering(last) is None:
             yield e.Tainted(UNKNOWN)
         # From here on each result carries its own taint.
-        yield e.header(replace(session.meta, checkpointed=False))
+        yield replace(e.header(replace(session.meta, checkpointed=False)), time=None)

@@ -2,26 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Self
 
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
 from retold.model import events as e
 from retold.model.blocks import ToolResult
-from retold.model.config import Config, ToolSpec
 from retold.model.taint import CLEAN
-from retold.recording.faults import ending
+from retold.recording.context import current, setting
+from retold.recording.faults import ending, interruption
 from retold.recording.journal import Journal, new_uuid
 from retold.recording.plain import plain_text
 from retold.session.session import Run, Session
 from retold.session.thread import Thread
-
-current: ContextVar["EventRecorder | None"] = ContextVar("retold_recorder", default=None)
-"""The recorder that the shared HTTP clients write to."""
 
 _COMPLETED = e.RunEnded("completed")
 
@@ -34,17 +30,16 @@ class EventRecorder:
         self.journal = journal
         self.lock = journal.lock
         self.closed = False
-        self.unfinished: dict[object, Callable[[], None]] = {}
-        """How to end each stream or subagent that is still open when this recorder closes."""
-        self.capture_state: Any = None
+        self.unfinished: dict[object, Callable[[bool], None]] = {}
+        """How to end each open stream or subagent, given whether this recorder closes cleanly."""
+        self.router: object = None
         """What capture keeps between this recorder's requests."""
         self._subagent = subagent
         self._channel = plain_text(channel)
-        self._run: Run | None = None
-        self._declared: dict[str, ToolSpec] = {}
+        self.open_run: Run | None = None
         self._metrics: dict[str, float] = {}
         self._files: dict[str, str] = {}
-        self._outer: EventRecorder | None = None
+        self._outer: object = None
         self._ids = 0
         if opening:
             journal.write(e.header(opening), None, subagent)
@@ -66,7 +61,7 @@ class EventRecorder:
     def run_id(self) -> str:
         """The id of the open run. If none is open, asking starts one."""
         with self.lock:
-            return self._run.id if self._run else self.start_run()
+            return self.open_run.id if self.open_run else self.start_run()
 
     def new_id(self) -> str:
         """An id for a message, an attempt or a call. The caller holds the lock."""
@@ -81,33 +76,30 @@ class EventRecorder:
             if type(event) is e.Said:
                 event = self._placed(event)
             elif type(event) is e.Responded:
-                if not self._run and self._is_new_work(event):
+                if not self.open_run and self._is_new_work(event):
                     self.start_run()
             elif type(event) is e.Returned:
                 event = self._labelled(event)
-            elif type(event) is e.Emitted and not self._run:
+            elif type(event) is e.Emitted and not self.open_run:
                 self.start_run()
-            elif type(event) is e.Configured:
-                event = replace(event, config=self._with_declarations(event.config))
-                if event.config == self._thread.config:
-                    return
             self.write(event)
 
     def write(self, event: e.Event) -> None:
         """Record an event as it is. The caller holds the lock."""
         self._insist_open()
-        self.journal.write(event, self._run.id if self._run else None, self._subagent)
+        self.journal.write(event, self.open_run.id if self.open_run else None, self._subagent)
 
     def start_run(self, id: object = None, channel: str | None = None) -> str:
         """End the open run and start another. Chat clients demand that `id` be a UUID."""
         with self.lock:
             run_id = new_uuid() if id is None else self._unused_uuid(id)
-            if self._run:
-                self.end_run()
+            if run := self.open_run:
+                # The time that the person took to reply is no part of the run.
+                self.end_run(replace(_natural_end(run), time=run.last_active_at))
             self._insist_open()
             started = e.RunStarted(run_id, plain_text(channel) if channel else self._channel)
             self.journal.write(started, run_id, self._subagent)
-            self._run = self._thread.run
+            self.open_run = self._thread.run
             return run_id
 
     def end_run(
@@ -115,20 +107,22 @@ class EventRecorder:
     ) -> None:
         """End the open run. Without `error`, it fails only if its last request did."""
         with self.lock:
-            if error is not None and not self._run:
+            if error is not None and not self.open_run:
                 self.start_run()
-            if not self._run:
+            if not self.open_run:
                 return
             end = ending(error) if isinstance(error, BaseException) else error
-            end = end or _natural_end(self._run)
+            end = end or _natural_end(self.open_run)
             cause = plain_text(stop_cause) if stop_cause else end.stop_cause
-            self.write(replace(end, stop_cause=cause, metrics=self._metrics, files=self._files))
-            self._run, self._metrics, self._files = None, {}, {}
+            reason = end.error and self.journal.scrubbed(plain_text(end.error))
+            facts = {"metrics": end.metrics | self._metrics, "files": end.files | self._files}
+            self.write(replace(end, error=reason, stop_cause=cause, **facts))
+            self.open_run, self._metrics, self._files = None, {}, {}
 
     def metric(self, name: str, value: float) -> None:
         """A figure of this run, written at its end. One that is not finite becomes a problem."""
         with self.lock:
-            if not self._run:
+            if not self.open_run:
                 self.start_run()
             if math.isfinite(value):
                 self._metrics[plain_text(name)] = float(value)
@@ -140,19 +134,13 @@ class EventRecorder:
         """A text file that this run produced, written at its end."""
         text = content.decode(errors="replace") if isinstance(content, bytes) else content
         with self.lock:
-            if not self._run:
+            if not self.open_run:
                 self.start_run()
             self._files[plain_text(name)] = plain_text(text)
 
-    @contextmanager
-    def capturing(self) -> Iterator[Self]:
+    def capturing(self) -> AbstractContextManager[None]:
         """Capture to this recorder in a thread, which does not inherit its `with` block."""
-        outer = current.get()
-        current.set(self)
-        try:
-            yield self
-        finally:
-            current.set(outer)
+        return setting(current, self)
 
     def close(self, error: BaseException | e.RunEnded | None = None) -> None:
         if isinstance(error, SystemExit) and not error.code:
@@ -164,10 +152,14 @@ class EventRecorder:
                 if self.unfinished:
                     with ExitStack() as endings:
                         for finish in list(self.unfinished.values()):
-                            endings.callback(finish)
+                            endings.callback(finish, error is None)
                 self.end_run(error)
             finally:
-                self.closed, self.capture_state = True, None
+                self.closed, self.router = True, None
+
+    def _leave_open(self, clean: bool) -> None:
+        """A subagent's parent is closing."""
+        self.close(None if clean or not self.open_run else interruption())
 
     def __enter__(self) -> Self:
         self._outer = current.get()
@@ -175,7 +167,6 @@ class EventRecorder:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A generator may be closed in another context than it began in, where a token is void.
         if current.get() is self:
             current.set(self._outer)
         self.close(error)
@@ -194,7 +185,7 @@ class EventRecorder:
         """Open the run that the fold will put this message in."""
         if said.standing == "inherited" or said.origin not in ("person", "model"):
             return said
-        if not (run := self._run):
+        if not (run := self.open_run):
             self.start_run()
         elif said.origin == "person" and not any(type(b) is ToolResult for b in said.content):
             answered = any(not attempt.aside for attempt in run.attempts)
@@ -216,19 +207,6 @@ class EventRecorder:
         if trust.inferred or trust == CLEAN:
             return event
         return replace(event, result=replace(event.result, trust=trust))
-
-    def _with_declarations(self, config: Config) -> Config:
-        """A request names its tools, but only the app can say what they are capable of."""
-        known = self._thread.config
-        declared = {spec.name: spec for spec in known.tool_specs} if known else {}
-        declared |= self._declared
-        specs = tuple(
-            replace(spec, kind=own.kind or spec.kind, capabilities=own.capabilities, emit=own.emit)
-            if (own := declared.get(spec.name))
-            else spec
-            for spec in config.tool_specs
-        )
-        return replace(config, tool_specs=specs)
 
     def _unused_uuid(self, id: object) -> str:
         from uuid import UUID

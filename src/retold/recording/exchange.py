@@ -1,0 +1,154 @@
+"""One request and its response, recorded as they pass. No fault in reading them gets out."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from retold.model import events as e
+from retold.model.value import json_text, loads
+from retold.providers.decoder import Decoder
+from retold.providers.exchange import news, opening
+from retold.providers.failures import CUT_SHORT, Failure
+from retold.providers.wire import Request
+from retold.recording.asking import Asking
+from retold.recording.faults import describe
+from retold.recording.runs import EventRecorder
+from retold.recording.tape import MAX_BODY, Answer, Taper
+
+_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")
+_ABANDONED = Failure(f"{CUT_SHORT.message}: its caller stopped reading", "subject", False)
+
+
+class Exchange:
+    """`request` is what the provider's module made of it, or why it could not."""
+
+    def __init__(
+        self,
+        recorder: EventRecorder,
+        taper: Taper,
+        asked: Asking,
+        request: Request | Exception | None,
+        aside: bool,
+    ) -> None:
+        self.recorder, self.asked, self.request = recorder, asked, request
+        self.aside = aside or asked.provider is None
+        self.over = False
+        self.decoder: Decoder | None = None
+        self.then: Callable[[], object] | None = None
+        """Called when it is over, without the recorder's lock."""
+        self._taper = taper
+        self._answer = Answer()
+        self._chunks: list[bytes] = []
+        self._size = 0
+        with recorder.lock:
+            recorder.journal.secrets |= asked.secrets
+            self.attempt = recorder.new_id() if asked.provider else ""
+            if asked.provider:
+                self._record(self._opening())
+            recorder.unfinished[self] = lambda clean: self._end(None)
+
+    def respond(self, status: int, headers: Mapping[str, str]) -> None:
+        self._answer = Answer(status, {k: headers[k] for k in _KEPT_HEADERS if k in headers})
+        if self.asked.provider:
+            self.decoder = self.asked.provider.decoder(self.attempt, status, headers)
+
+    def feed(self, chunk: bytes) -> None:
+        with self.recorder.lock:
+            if self.over:
+                return
+            self._size += len(chunk)
+            if self._size <= MAX_BODY:
+                self._chunks.append(chunk)
+            if self.decoder:
+                try:
+                    events = self.decoder.feed(chunk)
+                except Exception as error:
+                    events = self._give_up(error)
+                self._record(events)
+
+    def finish(self, error: BaseException | None = None, whole: bool = False) -> None:
+        """With neither argument, the caller has closed the response."""
+        with self.recorder.lock:
+            # The garbage collector may close a forgotten response in the middle of a write.
+            if self.over or self.recorder.journal.writing:
+                return
+            self._end(error, whole)
+        if self.then:
+            self.then()
+
+    def _opening(self) -> list[e.Event]:
+        request = self.request
+        if isinstance(request, Request):
+            try:
+                if self.aside:
+                    return [opening(request, self.attempt, aside=True)]
+                return news(self.recorder.thread, request, self.attempt)
+            except Exception as error:
+                request = error
+        message = f"a request could not be read ({request}); only its response is recorded"
+        problem = e.Problem("damaged", message, lost=not self.aside)
+        return [problem, e.Responded(self.attempt, aside=self.aside)]
+
+    def _end(self, error: BaseException | None, whole: bool = False) -> None:
+        self.over = True
+        del self.recorder.unfinished[self]
+        failure = None if whole else _ABANDONED
+        if isinstance(error, Exception):
+            failure = Failure(describe(error))
+            self._answer = replace(self._answer, failure=type(error).__name__)
+        if self.asked.provider and self._answer.status is None:
+            self.decoder = self.asked.provider.decoder(self.attempt)
+        if self.decoder:
+            try:
+                events = self.decoder.close(failure)
+            except Exception as fault:
+                events = self._give_up(fault)
+            self._record(events)
+        self._keep()
+
+    def _keep(self) -> None:
+        ask, scrubbed = self.asked.ask, self.recorder.journal.scrubbed
+        body, self._chunks = b"".join(self._chunks), []
+        try:
+            if self._size > MAX_BODY:
+                raise ValueError(f"they are over {MAX_BODY >> 20} MiB")
+            if any(secret.encode() in body for secret in self.asked.secrets):
+                body = scrubbed(body.decode("latin-1")).encode("latin-1")
+            answer = replace(self._answer, body=body)
+            event = self._taper.exchanged(self.attempt, ask, answer, self.aside)
+        except Exception as error:
+            message = f"a response's bytes are not kept for playback ({error})"
+            self.recorder.write(e.Problem("missing", message))
+        else:
+            self.recorder.write(event)
+            self._taper.build_on(event.fingerprint, ask.body, self.aside)
+
+    def _give_up(self, error: Exception) -> list[e.Event]:
+        self.decoder = None
+        message = f"the rest of a response could not be read ({describe(error)})"
+        return [e.Problem("damaged", message, lost=True), e.Responded(self.attempt, stop="unknown")]
+
+    def _record(self, events: Iterable[e.Event]) -> None:
+        recorder = self.recorder
+        for event in events:
+            if self.aside and not _is_about_spend(event):
+                continue
+            if type(event) is e.Delta:
+                recorder.write(event)
+            else:
+                recorder.add(self._scrubbed(event))
+
+    def _scrubbed(self, event: e.Event) -> e.Event:
+        """An error may quote a key, and what was not understood may be an echo of the request."""
+        scrubbed = self.recorder.journal.scrubbed
+        if type(event) is e.Responded and event.error:
+            return replace(event, error=scrubbed(event.error))
+        if type(event) is e.Problem:
+            record = loads(scrubbed(json_text(event.record)))
+            return replace(event, message=scrubbed(event.message), record=record)
+        return event
+
+
+def _is_about_spend(event: e.Event) -> bool:
+    """An aside has no message for content to go in, and the conversation does not read it."""
+    return type(event) is e.Problem or (type(event) is e.Responded and not event.content)
