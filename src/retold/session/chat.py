@@ -185,16 +185,19 @@ def _item(call: Call | Datum) -> ToolItem | DataItem | None:
 
 def _pieces(message: Message, data: list[Datum]) -> Iterator[Text | Call | Datum]:
     calls = iter(message.calls)
-    yield from (datum for datum in data if datum.blocks == 0)
+    within: dict[int, list[Datum]] = {}
+    for datum in data:
+        within.setdefault(datum.blocks, []).append(datum)
+    yield from within.get(0, ())
     for count, block in enumerate(message.content, 1):
-        here = [datum for datum in data if datum.blocks == count]
+        here = within.get(count, [])
         if type(block) is Text:
             # A payload may have arrived in the middle of the block.
             cuts = [0, *(datum.characters for datum in here), None]
-            for start, end, datum in zip(cuts, cuts[1:], [*here, None], strict=False):
+            for start, end, after in zip(cuts, cuts[1:], [*here, None], strict=False):
                 yield Text(block.text[start:end], block.citations if start == 0 else ())
-                if datum:
-                    yield datum
+                if after:
+                    yield after
         else:
             if type(block) is ToolCall:
                 yield next(calls)

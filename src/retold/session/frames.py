@@ -1,8 +1,8 @@
 """The live view of a session: events in, frames of PromptJuggler's stream protocol out.
 
-A frame never comes from an event itself. The event is folded, the chat's items are compared with
-those already sent, and the frames are the difference. So a client that applies them holds the
-fetched run, whatever the events were.
+Each event is folded, the chat's items are compared with those already sent, and the frames are
+the difference. So a client that applies them holds the fetched run, whatever the events were.
+Text and payloads that land at a message's end need no comparing, which keeps a stream linear.
 """
 
 from collections import defaultdict
@@ -134,6 +134,8 @@ class Framer:
         self._fold.feed(event)
         if type(event) is e.Delta and self._live and (grown := self._live.grow(event)) is not None:
             return grown
+        if type(event) is e.Emitted and self._live:
+            return [self._live.emit(event)]
         thread = self._fold.thread()
         run, out = thread.run, []
         if self._live and self._live.run is not run:
@@ -231,6 +233,13 @@ class _Live:
         segment = self._segments[place]
         segment.tokens.append(delta.text)
         return [self.stamp(Token(place, segment.next(), delta.text))]
+
+    def emit(self, event: e.Emitted) -> Frame:
+        """A payload always lands at the end of the latest message."""
+        place = max(len(self._messages) - 1, 0)
+        segment = self._segments[place]
+        segment.held().append(DataItem(event.tool, event.payload))
+        return self.stamp(Data(place, segment.next(), event.tool, event.payload))
 
     def update(self, event: e.Event, thread: Thread) -> list[Frame]:
         first = self._first_touched(event, thread)
