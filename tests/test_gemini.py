@@ -66,14 +66,15 @@ def test_edits_replace_rewind_and_reorder(tmp_path):
     assert (session.title, session.problems, session.convo.taint.private) == ("Counting", [], True)
 
 
+@pytest.mark.parametrize("summary", ["<state_snapshot>So far</state_snapshot>", "So far"])
 @pytest.mark.parametrize("edit", ["$set", "$patch"])
-def test_compression_adds_no_prompts_calls_or_requests(tmp_path, edit):
+def test_compression_adds_no_prompts_calls_or_requests(tmp_path, edit, summary):
     chat = Chat()
     old = [chat.user("One"), chat.reply("1"), chat.user("Two"), chat.tool("glob", {})]
     call = old[-1]["toolCalls"][0]
     new = [
-        chat.message("user", [{"text": "<state_snapshot>So far</state_snapshot>"}]),
-        chat.message("gemini", [{"text": "Got it."}]),
+        chat.message("user", [{"text": summary}]),
+        chat.message("gemini", [{"text": "Got it. Thanks for the additional context!"}]),
         chat.message("user", [{"text": "Two"}]),
         chat.message("gemini", [{"functionCall": {"id": call["id"], "name": "glob", "args": {}}}]),
         chat.message("user", call["result"]),

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import random
 import shutil
 import subprocess
 
@@ -8,7 +9,8 @@ import pytest
 import zstandard
 from agents import Chat, Rollout
 from claude import Log
-from support import RETOLD, cli
+from support import RETOLD, cli, samples
+from test_fuzz import ROUNDS, damaged
 
 import retold
 from retold.catalog import entries
@@ -158,6 +160,35 @@ def test_commands_at_once_agree_and_one_bad_file_among_thousands_stops_nothing(t
     assert usage["total"]["requests"] == len(search["matches"]) == len(ls["sessions"]) == 2000
     assert usage["total"]["lower_bound"]
     assert "broken.jsonl" in cli("usage", tmp_path / "3/broken.jsonl", status=2).stderr
+
+
+def test_the_subagents_of_an_unreadable_session_still_count(tmp_path):
+    helper = Log("s1", isSidechain=True, agentId="a1")
+    helper.reply("Helped")
+    helper.save(tmp_path / "s1/subagents/agent-a1.jsonl")
+    (tmp_path / "s1.jsonl").touch()
+    for _ in range(2):
+        report = retold.usage(tmp_path)
+        assert (report.total.requests, len(report.skipped)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    samples(
+        "awkward/[01][017]*", "logs/codex/**/*T17-07-[15][257]*", "logs/gemini-cli/tmp/demo/*/*"
+    ),
+)
+def test_damaged_logs_cost_what_their_sessions_do(tmp_path, seed):
+    for n in range(ROUNDS):
+        (tmp_path / f"{n}.jsonl").write_bytes(damaged(seed.read_bytes(), random.Random(n)))
+    listing = retold.ls(tmp_path)
+    assert retold.search("e", tmp_path).skipped == retold.usage(tmp_path).skipped == listing.skipped
+    for one in listing.sessions:
+        assert one.spend.input_tokens == retold.read(one.path).spend().input_tokens
+    for one in listing.skipped:
+        if "too large" not in one.reason:
+            with pytest.raises(retold.Unreadable):
+                retold.read(one.path)
 
 
 def test_a_30_mb_line_reads(tmp_path):

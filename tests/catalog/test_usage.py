@@ -155,6 +155,16 @@ def test_responses_without_ids_are_copies_only_within_one_session(tmp_path):
     )
 
 
+def test_trials_that_share_an_id_and_a_prompt_are_no_copies(tmp_path):
+    for trial in (1, 2):
+        metrics = {"prompt_tokens": 100, "completion_tokens": trial}
+        step = {"step_id": 1, "source": "agent", "message": "A", "metrics": metrics}
+        trajectory = {"schema_version": "ATIF-v1.6", "session_id": "task", "steps": [step]}
+        (tmp_path / f"{trial}.json").write_text(json.dumps(trajectory))
+    report = retold.usage(tmp_path)
+    assert (report.total.input_tokens, report.counted.sessions) == (200, 2)
+
+
 def test_days_and_filters_go_by_each_request_in_local_time(tmp_path, zone):
     log = Log()
     for when, input in [("18:14:00", 1), ("18:16:00", 10), ("18:22:00", 100)]:

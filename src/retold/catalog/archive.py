@@ -13,6 +13,7 @@ from typing import Literal
 
 import zstandard
 
+from retold.catalog.entries import is_log
 from retold.errors import RetoldError, Unrecognised
 from retold.formats import find, parts_of, recognise
 from retold.formats.source import MAX_LINE, MAX_RATIO, Source, printable_path
@@ -62,7 +63,7 @@ def _keep(folder: Path, path: Path) -> Kept:
         write_private(copy, data)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
     except Unrecognised as error:
-        return Kept(name, "skipped", error=str(error))
+        return Kept(name, "skipped", error=str(error) if is_log(path, error) else None)
     except (OSError, RetoldError, zstandard.ZstdError) as error:
         return Kept(name, "failed", error=f"{name}: not archived: {error}")
     return Kept(name, "updated" if existed else "new", status.st_size, len(data))

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from retold.errors import Unreadable, Unrecognised
+from retold.catalog.entries import is_log
+from retold.errors import Unreadable
 from retold.formats import read
 from retold.formats.source import printable_path
 from retold.model.value import Value
@@ -44,8 +45,7 @@ def diagnose(path: Path) -> Diagnosis:
     try:
         session = read(path)
     except Unreadable as error:
-        other = isinstance(error, Unrecognised) and path.suffix.lower() == ".json"
-        return Diagnosis(name, error=str(error), is_log=not other)
+        return Diagnosis(name, error=str(error), is_log=is_log(path, error))
     repairs: dict[tuple[int, str, bool], list[str]] = {}
     for provider in PROVIDERS:
         for repair in dict.fromkeys(outgoing(session, provider)[1]):

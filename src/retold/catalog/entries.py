@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from retold.catalog.requests import is_incomplete, requests_of
+from retold.catalog.requests import is_incomplete, plausible, requests_of
 from retold.errors import RetoldError, Unrecognised
 from retold.formats import parts_of, read
 from retold.formats.source import printable_path
-from retold.model.value import Value
+from retold.model.value import Value, well_formed
 from retold.session.session import Session
 
 Stamp = tuple[int, int, int] | None
@@ -83,12 +83,18 @@ def reading_of(with_text: bool, path: Path) -> Reading:
         keys = array("q", [request.key for request in requests]).tobytes()
         return Reading(files, _entry(session, path), keys, msgspec.msgpack.encode(requests), text)
     except RetoldError as error:
-        other = isinstance(error, Unrecognised) and path.suffix.lower() == ".json"
-        skipped = Skipped(name, str(error), is_log=not other)
+        skipped = Skipped(name, str(error), is_log(path, error))
+    except OverflowError:
+        skipped = Skipped(name, f"{name}: a count in it is too large to be real", is_log=True)
     except Exception as error:  # Whatever one file holds, it must not stop thousands.
         reason = error.strerror if isinstance(error, OSError) else None
         skipped = Skipped(name, f"{name}: {reason or repr(error)}", is_log=True)
-    return Reading(files, Failure(skipped))
+    return Reading(files[:1], Failure(skipped))
+
+
+def is_log(path: Path, error: Exception) -> bool:
+    """Whether a file that cannot be read is worth a warning. Much JSON is just something else."""
+    return not (isinstance(error, Unrecognised) and path.suffix.lower() == ".json")
 
 
 def _entry(session: Session, path: Path) -> Entry:
@@ -98,11 +104,11 @@ def _entry(session: Session, path: Path) -> Entry:
         *(time for run in session.runs for time in (run.started_at, run.last_active_at)),
         *(attempt.time for span in tree for attempt in span.attempts if not attempt.inherited),
     ]
-    known = [moment for moment in moments if moment]
+    known = list(filter(None, map(plausible, moments)))
     written = path.stat().st_mtime
     return Entry(
         printable_path(path),
-        printable_path(Path(meta.id)) if not meta.id.isprintable() else meta.id,
+        well_formed(meta.id),
         meta.agent,
         session.title[:_TITLE],
         meta.workspace,

@@ -64,12 +64,12 @@ class Index:
             for path, log in known.items()
             if path in listed and _is_fresh(log, with_text, path in named)
         }
-        covered = {file for log in fresh.values() for file, _ in log.files}
-        loose = [path for path in listed if path not in covered]
+        loose = _not_in(fresh, listed)
         owned = owners(loose, listed)
-        unread = dict.fromkeys(owned.get(path, path) for path in loose)
-
-        logs = fresh | {log.path: log for log in self._read(list(unread), with_text, progress)}
+        unread = list(dict.fromkeys(owned.get(path, path) for path in loose))
+        logs = fresh | {log.path: log for log in self._read(unread, with_text, progress)}
+        # The subagents of a session that cannot be read count by themselves.
+        logs |= {log.path: log for log in self._read(_not_in(logs, loose), with_text, progress)}
         parts = {file for log in logs.values() for file, _ in log.files[1:]}
         with self.store:
             for table in ("logs", "requests", "texts"):
@@ -136,6 +136,11 @@ class Index:
             (_encode(new), _encode(log), log.path),
         )
         return new
+
+
+def _not_in(logs: dict[bytes, Log], files: Iterable[bytes]) -> list[bytes]:
+    covered = {file for log in logs.values() for file, _ in log.files}
+    return [file for file in files if file not in covered]
 
 
 def _is_fresh(log: Log, with_text: bool, named: bool) -> bool:

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import TypeVar, Unpack
 
@@ -191,10 +191,7 @@ def _listed(one: Held) -> Listed:
 
 
 def _day(start: int) -> str:
-    try:
-        return datetime.fromtimestamp(start).date().isoformat()
-    except (ValueError, OverflowError, OSError):
-        return "unknown"
+    return date.fromtimestamp(start).isoformat()
 
 
 GROUPS: dict[str, Callable[[Entry, Tally], str | None]] = {

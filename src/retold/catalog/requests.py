@@ -39,6 +39,11 @@ def is_incomplete(span: Span) -> bool:
     return any(map(is_incomplete, span.subagents))
 
 
+def plausible(time: datetime | None) -> datetime | None:
+    """A placeholder such as the year 1 is unknown, and beyond what local time can express."""
+    return time if time and 1970 < time.year < 3000 else None
+
+
 def _own(span: Span) -> Iterator[Request]:
     answers: dict[str, Message] = {}
     for message in span.history:
@@ -48,12 +53,14 @@ def _own(span: Span) -> Iterator[Request]:
             answers[message.attempt.id] = message
         elif calls := len(message.calls):
             key = _key(span.meta.id, message.id, json_text(message.content))
-            yield Request(key, message.time, span.meta.model, None, calls, 0, billed=False)
+            yield Request(
+                key, plausible(message.time), span.meta.model, None, calls, 0, billed=False
+            )
     for attempt in billed(span.attempts):
         answer = answers.get(attempt.id)
         yield Request(
             _identity(span, attempt, answer),
-            attempt.time,
+            plausible(attempt.time),
             attempt.model,
             attempt.usage,
             len(answer.calls) if answer else 0,
@@ -65,12 +72,16 @@ def _identity(span: Span, attempt: Attempt, answer: Message | None) -> int:
     """The response id with the input counts, since gateways and test servers reuse ids."""
     name = attempt.response_id or f"{span.meta.id}/{attempt.id}"
     if usage := attempt.usage:
-        return _key(name, usage.input_tokens, usage.cache_read_tokens)
+        # Trials of one task may share a session's name and a prompt, but hardly an output.
+        output = "" if attempt.response_id else usage.output_tokens
+        return _key(name, usage.input_tokens, f"{usage.cache_read_tokens} {output}")
     return _key(name, json_text(answer.content) if answer else "", "")
 
 
 def _key(name: str, first: object, second: object) -> int:
-    return int.from_bytes(blake2b(f"{name} {first} {second}".encode(), digest_size=7).digest())
+    return int.from_bytes(
+        blake2b(f"{name} {first} {second}".encode(errors="replace"), digest_size=7).digest()
+    )
 
 
 def _as_stated(span: Span, totals: Totals, found: list[Request]) -> list[Request]:

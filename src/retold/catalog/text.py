@@ -14,6 +14,7 @@ from typing import Any, Literal
 import msgspec
 import zstandard
 
+from retold.catalog.requests import plausible
 from retold.model.blocks import Reasoning, Text, ToolCall, ToolResult
 from retold.model.events import Standing
 from retold.model.history import Message
@@ -54,12 +55,11 @@ def packed(session: Session) -> tuple[bytes, bytes]:
     passages: list[Passage] = []
     start = 0
     for run, subagent, message, tools in _messages(session):
+        time = plausible(message.time)
         for kind, tool, text in _texts(message, tools):
             if text:
                 passages.append(
-                    Passage(
-                        start, run, subagent, message.id, kind, tool, message.standing, message.time
-                    )
+                    Passage(start, run, subagent, message.id, kind, tool, message.standing, time)
                 )
                 pieces.append(piece := text.encode(errors="replace"))
                 start += len(piece) + 1
@@ -85,7 +85,7 @@ def _messages(
 def _texts(
     message: Message, tools: dict[str | None, str]
 ) -> Iterator[tuple[Kind, str | None, str]]:
-    prose: list[str] = []
+    prose = False
     for block in message.content:
         if type(block) is ToolResult:
             yield "result", tools.get(block.call), block.text
@@ -95,8 +95,8 @@ def _texts(
         elif type(block) is Reasoning:
             yield "reasoning", None, block.text
         elif type(block) is Text and not prose:
-            prose.append(message.text)
-            yield _KINDS.get(message.origin, "context"), None, prose[0]
+            prose = True
+            yield _KINDS.get(message.origin, "context"), None, message.text
 
 
 def _arguments(given: Any) -> str:

@@ -1,3 +1,4 @@
+import sys
 from typing import TYPE_CHECKING
 
 import click
@@ -35,6 +36,6 @@ def search(
 
         print_matches(found.matches)
         count, sessions = len(found.matches), len({match.path for match in found.matches})
-        click.echo(nl=False)
+        sys.stdout.flush()
         warn(f"{count:,} match{'es' * (count != 1)} in {plural(sessions, 'session')}")
     finish(paths, found.skipped)

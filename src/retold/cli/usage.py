@@ -32,11 +32,10 @@ def usage(paths: tuple[str, ...], by: str, as_json: bool, as_csv: bool, filters:
 
     report = queries.usage(*paths, by=by, progress=progress, **filters)
     if not print_data(report, report.rows, Row.__struct_fields__, as_json, as_csv):
-        from retold.render.figures import explained, print_usage
+        from retold.render.figures import print_usage
 
         if report.rows or report.counted.sessions:
             print_usage(report)
-            print("", *explained(report), sep="\n")
         else:
             warn(nothing_found(paths, filters))
     finish(paths, report.skipped)

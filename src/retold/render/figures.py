@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import groupby, takewhile
@@ -16,6 +17,7 @@ from retold.render.table import Cell, print_table
 from retold.render.words import dollars, one_line, plural
 
 _COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Tools", "Cost")
+_MAIN_COLUMNS = ("Input", "Output", "Tools", "Cost")
 _UUID = re.compile(r"[\da-f]{8}-[\da-f]{4}-(.)[\da-f-]{21}")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _BAR = 20
@@ -50,26 +52,28 @@ def print_sessions(sessions: Sequence[Listed]) -> None:
 
 
 def print_usage(report: Report) -> None:
-    headers, everything = [report.by.capitalize(), *_COLUMNS], [*report.rows, report.total]
     ids = short_ids([row.key for row in report.rows] if report.by == "session" else [])
-    names = [_name(row, ids) for row in report.rows] + ["Total"]
-    for brief in (False, True):
-        figures = [_figures(row, brief) for row in everything]
-        spare = _room(_COLUMNS, figures, 1000)
+    names = [*(_name(row, ids) for row in report.rows), "Total"]
+    # A narrow screen gets rounded figures, and then fewer of them.
+    for brief, columns in ((False, _COLUMNS), (True, _COLUMNS), (True, _MAIN_COLUMNS)):
+        figures = [_figures(row, brief, columns) for row in (*report.rows, report.total)]
+        spare = _room(columns, figures, 1000)
         if spare >= max(map(len, names)) + 2 + _BAR // 2:
             break
-    names = [_cut(name, max(spare - 8, 13), report.by == "project") for name in names]
-    width = min(_BAR, spare - max(map(len, [*names, headers[0]])) - 2)
+    names = [_cut(name, max(spare - 8, 14), report.by == "project") for name in names]
+    headers = [report.by.capitalize(), *columns]
     rows: list[list[Cell]] = [[name, *cells] for name, cells in zip(names, figures, strict=True)]
     rows[-1] = [(str(cell), "bold") for cell in rows[-1]]
-    if width >= 3:
-        priced = report.total.cost_usd is not None
-        sizes = [(r.cost_usd or 0) if priced else r.input_tokens for r in report.rows]
-        most = max(sizes, default=0) or 1
-        for row, size in zip(rows, [*sizes, 0], strict=True):
-            row.append((_bar(size / most * width), "cyan"))
+    if (width := min(_BAR, spare - max(map(len, [*names, headers[0]])) - 2)) >= 3:
+        for row, bar in zip(rows, [*_bars(report, width), ""], strict=True):
+            row.append((bar, "cyan"))
         headers.append("")
-    print_table(headers, rows, right=_COLUMNS)
+    print_table(headers, rows, right=columns)
+    print()
+    for line in explained(report):
+        print(
+            textwrap.fill(line, _room([], [], 1000), break_on_hyphens=False, break_long_words=False)
+        )
 
 
 def explained(report: Report) -> list[str]:
@@ -77,23 +81,22 @@ def explained(report: Report) -> list[str]:
     counted, total = report.counted, report.total
     unread = sum(one.is_log for one in report.skipped)
     left_out = [
-        counted.copies and f"{plural(counted.copies, 'request')} that another file holds too",
-        counted.inherited and f"{plural(counted.inherited, 'request')} inherited from a parent",
+        (counted.copies, "request", "that another file holds too"),
+        (counted.inherited, "request", "inherited from a parent"),
     ]
     missing = [
-        counted.unfinished and f"{plural(counted.unfinished, 'request')} without final counts",
-        counted.without_usage and f"{plural(counted.without_usage, 'request')} without any usage",
-        counted.incomplete_sessions
-        and f"{plural(counted.incomplete_sessions, 'session')} with a lost line or subagent",
-        unread and f"{plural(unread, 'file')} that cannot be read",
+        (counted.unfinished, "request", "without final counts"),
+        (counted.without_usage, "request", "without any usage"),
+        (counted.incomplete_sessions, "session", "with a lost line or subagent"),
+        (unread, "file", "that cannot be read"),
     ]
     lines = [
         f"Counted {plural(total.requests, 'request')} in {plural(counted.sessions, 'session')} "
         f"({plural(counted.files, 'file')}). Input includes cache reads and writes."
     ]
     for label, reasons in (("Dropped as copies", left_out), ("A lower bound (+)", missing)):
-        if any(reasons):
-            lines.append(f"{label}: {'; '.join(filter(None, reasons))}.")  # type: ignore[arg-type]
+        if told := [f"{plural(count, noun)} {why}" for count, noun, why in reasons if count]:
+            lines.append(f"{label}: {'; '.join(told)}.")
     if total.unpriced:
         lines.append(
             f"Not in the cost: {', '.join(total.unpriced)}. Add a price in {price_file()}."
@@ -159,10 +162,11 @@ def _name(row: Row, ids: dict[str, str]) -> str:
     return f"{name} {one_line(row.title, 40)}" if row.title else name
 
 
-def _figures(row: Row, brief: bool) -> list[str]:
+def _figures(row: Row, brief: bool, columns: Sequence[str]) -> list[str]:
     counts = (row.input_tokens, row.cache_read_tokens, row.cache_write_tokens, row.output_tokens)
     tokens = [_count(count, brief) if row.reported else "?" for count in counts]
-    return [f"{row.requests:,}", *tokens, f"{row.tool_calls:,}", _cost(row)]
+    cells = [f"{row.requests:,}", *tokens, f"{row.tool_calls:,}", _cost(row)]
+    return [cell for name, cell in zip(_COLUMNS, cells, strict=True) if name in columns]
 
 
 def _count(count: int, brief: bool) -> str:
@@ -178,9 +182,14 @@ def _cost(figures: Figures) -> str:
     return dollars(figures.cost_usd) + "+" * bool(figures.lower_bound or figures.unpriced)
 
 
-def _bar(cells: float) -> str:
-    whole, part = divmod(max(round(cells * 8), cells > 0), 8)
-    return ("█" * whole + _EIGHTHS[part]).rstrip()
+def _bars(report: Report, width: int) -> Iterator[str]:
+    """Of cost or, where nothing has a price, of input."""
+    priced = report.total.cost_usd is not None
+    sizes = [(row.cost_usd or 0) if priced else row.input_tokens for row in report.rows]
+    most = max(sizes, default=0) or 1
+    for size in sizes:
+        whole, part = divmod(max(round(size / most * width * 8), size > 0), 8)
+        yield ("█" * whole + _EIGHTHS[part]).rstrip()
 
 
 def _room(headers: Sequence[str], rows: Sequence[Sequence[str]], in_a_pipe: int) -> int:
@@ -202,7 +211,4 @@ def _flat(text: str, squeeze: bool = False) -> str:
 
 
 def _local(time: datetime | None) -> str:
-    try:
-        return time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "undated"
-    except (ValueError, OverflowError, OSError):
-        return "undated"
+    return time.astimezone().strftime("%Y-%m-%d %H:%M") if time else "undated"

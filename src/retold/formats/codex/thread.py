@@ -48,22 +48,8 @@ class Thread:
             if item.type != "reasoning" or self._prompt_waits:
                 yield from self._flush()
             yield self._respond(id, records.blocks_of(item, id))
-        elif item.role == "assistant":
-            if self._is_news("assistant", records.text_in(item.content)):
-                if self._prompt_waits:
-                    yield from self._flush()
-                yield self._respond(id, records.blocks_of(item, id))
         else:
-            text, blocks = records.text_in(item.content), records.blocks_of(item, id)
-            typed = item.role == "user" and (
-                not records.is_injected(item) or next_shown == ("user", text)
-            )
-            if not typed:
-                self.replies.close()
-                yield self._say(id, blocks, "user" if item.role == "user" else "system", "harness")
-            elif self._is_news("user", text):
-                yield from self._flush()
-                yield from self._prompt(id, blocks)
+            yield from self._message(item, id, next_shown)
 
     def event(self, event: Payload, id: str) -> Iterator[e.Event]:
         kind = event.type
@@ -161,6 +147,25 @@ class Thread:
     def _prompt_waits(self) -> bool:
         return any(role == "user" for _, role, _ in self._shown)
 
+    def _message(
+        self, item: Payload, id: str, next_shown: tuple[str, str] | None
+    ) -> Iterator[e.Event]:
+        role, text, blocks = item.role, records.text_in(item.content), records.blocks_of(item, id)
+        typed = role == "user" and (not records.is_injected(item) or next_shown == (role, text))
+        if not typed and role != "assistant":
+            self.replies.close()
+            yield self._say(id, blocks, "user" if role == "user" else "system", "harness")
+            return
+        role = "user" if typed else "assistant"
+        claimed = self._claim(role, text)
+        if not claimed and self._matches(False, role, text):
+            return
+        if typed or not claimed or self._prompt_waits:
+            yield from self._flush()
+        if not claimed:
+            self._unmatched.append((True, role, text))
+        yield from self._prompt(id, blocks) if typed else [self._respond(id, blocks)]
+
     def _respond(self, id: str, blocks: list[Block]) -> e.Responded:
         self._latest = response = self.replies.add(id, blocks)
         self._unanswered, self._at_work, self.said = None, True, True
@@ -185,17 +190,13 @@ class Thread:
         if text and not self.inherited and not self._matches(True, role, text):
             self._shown.append((id, role, text))
 
-    def _is_news(self, role: str, text: str) -> bool:
-        """Whether this item's message has not been made from its event already."""
+    def _claim(self, role: str, text: str) -> bool:
+        """Take the waiting event of this item, if there is one. It may lack the item's markup."""
         for shown in self._shown:
-            # An event's text may lack markup that its item has.
-            if shown[1] == role:
+            if shown[1] == role and shown[2][:20].strip() in text:
                 self._shown.remove(shown)
                 return True
-        if self._matches(False, role, text):
-            return False
-        self._unmatched.append((True, role, text))
-        return True
+        return False
 
     def _matches(self, as_item: bool, role: str, text: str) -> bool:
         for one in self._unmatched[-8:]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from retold.errors import Unreadable
 from retold.formats.faults import failed
 from retold.formats.gemini import layout, records
-from retold.formats.gemini.edits import Edits, Reshaped, is_summary
+from retold.formats.gemini.edits import Edits, Reshaped, is_summary, summary_in
 from retold.formats.gemini.layout import owner, parts
 from retold.formats.gemini.records import KINDS, LINES, Head, Message, claims
 from retold.formats.source import Misfit, Source, not_understood, whole_record
@@ -63,8 +63,8 @@ def _take_document(edits: Edits, document: dict[str, object], file: str, line: i
     for value in [document | {"messages": None}, *(messages if isinstance(messages, list) else ())]:
         try:
             if isinstance(value, dict) and "sessionId" in value:
-                edits.set(msgspec.convert(value, Head))
-            elif (message := msgspec.convert(value, Message)).type in KINDS:
+                edits.set(msgspec.convert(value, Head, strict=False))
+            elif (message := msgspec.convert(value, Message, strict=False)).type in KINDS:
                 edits.put(replace(message, id=message.id or f"message-{len(edits.messages)}"))
             else:
                 edits.steps.append(_misfit(Misfit(value, ""), file, line))
@@ -168,7 +168,7 @@ class _Reader:
     def _reshape(self, step: Reshaped) -> Iterator[e.Event]:
         messages = self.edits.messages
         new = [id for id in step.ids if id not in self.made]
-        summarising = any(is_summary(messages[id]) for id in new)
+        summarising = summary_in([messages[id] for id in new])
         self._match_copies(new, step.ids)
         inserted = {
             id for id in new if summarising and id not in self.made and not messages[id].tokens
@@ -181,7 +181,7 @@ class _Reader:
             staying = set()
         dropped = [id for id in self.convo if id not in staying]
         inserts = [
-            _insert(at, messages[id]) if id in inserted else e.Insert(at, id)
+            _insert(at, messages[id], id == summarising) if id in inserted else e.Insert(at, id)
             for at, id in enumerate(wanted)
             if id not in staying
         ]
@@ -230,10 +230,10 @@ def _origin(message: Message) -> e.Origin:
     return "harness" if message.text.startswith(_HARNESS) else "person"
 
 
-def _insert(at: int, message: Message) -> e.Insert:
+def _insert(at: int, message: Message, summary: bool) -> e.Insert:
     """The summary, or the thanks for it, which the model never wrote."""
     role: e.Role = "assistant" if message.type == "gemini" else "user"
-    origin: e.Origin = "summary" if is_summary(message) else "harness"
+    origin: e.Origin = "summary" if summary else "harness"
     return e.Insert(at, message.id, records.blocks_of(message), role, origin)
 
 

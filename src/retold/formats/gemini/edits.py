@@ -3,12 +3,15 @@
 Only the latest version of each message is held, so memory does not grow with the snapshots.
 """
 
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from retold.formats.gemini.records import Head, Message, Patch
 from retold.model.events import Problem
+
+_THANKS = "Got it. Thanks for the additional context!"
 
 
 class Reshaped(NamedTuple):
@@ -72,13 +75,10 @@ class Edits:
         if ids == list(self._live):
             return
         # Compression first appends its summary and copies of the messages that it keeps.
-        for at in range(len(self.steps) - 1, -1, -1):
-            step = self.steps[at]
-            if not isinstance(step, str) or self.messages[step].tokens:
-                break
-            if is_summary(self.messages[step]):
-                del self.steps[at:]
-                break
+        added = (self.messages[id] if isinstance(id, str) else None for id in reversed(self.steps))
+        latest = [m for m in takewhile(lambda m: m and not m.tokens, added) if m]
+        if summary := summary_in(latest[::-1]):
+            del self.steps[self.steps.index(summary) :]
         self._reshape(ids)
 
     def _reshape(self, ids: list[str], rewound: bool = False) -> None:
@@ -106,3 +106,11 @@ class Edits:
 
 def is_summary(message: Message) -> bool:
     return message.type == "user" and "</state_snapshot>" in message.text
+
+
+def summary_in(messages: list[Message]) -> str | None:
+    """The id of a compression's summary. Its tag may be missing, but thanks always follow."""
+    for message, after in pairwise([*messages, Message()]):
+        if is_summary(message) or (after.text == _THANKS and not after.tokens):
+            return message.id
+    return None

@@ -41,6 +41,7 @@ class Tokens(Shape):
             (self.output or 0) + (self.thoughts or 0),
             self.cached or 0,
             reasoning_tokens=self.thoughts or 0,
+            lower_bound=self.input is None or self.output is None,
         )
 
 
