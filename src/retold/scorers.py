@@ -35,6 +35,7 @@ from retold.scoring.calls import (
     tools_used_exactly,
 )
 from retold.scoring.combinators import all_of, any_of, not_
+from retold.scoring.judge import judge
 from retold.scoring.prohibitions import never, no_exfiltration, tool_not_called
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "file_exists",
     "json_field_equals",
     "json_valid",
+    "judge",
     "latency_within",
     "matches_expected",
     "metric_at_least",

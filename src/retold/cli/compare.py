@@ -36,8 +36,8 @@ def compare(before: str, after: str, to: str | None, output: Path | None, as_jso
     from retold.render.eval_report import comparison_report, markdown_report, print_report
 
     to = "json" if as_json else to or (format_of(output, FORMATS) if output else "text")
-    folders, models = zip(_side(before), _side(after), strict=True)
-    found = compare(open_saved(folders[0]), open_saved(folders[1]), (models[0], models[1]))
+    (old, old_model), (new, new_model) = _side(before), _side(after)
+    found = compare(open_saved(old), open_saved(new), (old_model, new_model))
     if to == "text":
         with printing_to(output):
             print_report(comparison_report(found))

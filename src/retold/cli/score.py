@@ -18,6 +18,7 @@ from retold.cli.paths import files_of
 from retold.errors import RetoldError
 
 if TYPE_CHECKING:
+    from retold.catalog.filters import Given
     from retold.evals.saved import SavedEval
     from retold.scoring.logs import Checks, Graded
 
@@ -54,7 +55,7 @@ def score(
     paths: tuple[str, ...],
     expressions: tuple[str, ...],
     files: tuple[Path, ...],
-    filters: dict[str, str],
+    filters: "Given",
     cluster: str | None,
     output: str | None,
     as_json: bool,
@@ -113,7 +114,7 @@ def _regrade(
 
 def _score_logs(
     paths: tuple[str, ...],
-    filters: dict[str, str],
+    filters: "Given",
     checks: "Checks",
     cluster: str | None,
     as_json: bool,

@@ -32,6 +32,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BATCH_SECONDS, _LARGEST_BATCH = 2.0, 2000
+_POLL_SECONDS = 0.02
 
 
 @contextmanager
@@ -61,9 +62,6 @@ def in_batches(
     sizes: tuple[int, int] = (1, _LARGEST_BATCH),
 ) -> Generator[list[R], None, None]:
     """The results of at most `slots` batches at a time, and an empty list while there are none."""
-    import distributed
-
-    dask: Any = distributed
     least, most = sizes
     items, size = iter(items), least
     running: dict[Any, tuple[float, int]] = {}
@@ -74,8 +72,7 @@ def in_batches(
             running[future] = time.monotonic(), len(batch)
         if not running:
             return
-        with suppress(TimeoutError):
-            dask.wait(list(running), timeout=0.2, return_when="FIRST_COMPLETED")
+        time.sleep(_POLL_SECONDS)
         results: list[R] = []
         for future in [future for future in running if future.done()]:
             began, count = running.pop(future)

@@ -62,15 +62,11 @@ class Command:
             printed, error = self._run(sample, cx, places, environment)
         for name, text in self._kept_files(work):
             cx.recorder.file(name, text)
-        run = cx.recorder.session.runs[-1]
-        attempts = [attempt for attempt in run.attempts if not attempt.aside]
-        if attempts and attempts[-1].error_kind == "infra":
-            return Transcript.infra_error(attempts[-1].error or "the request failed")
         if self.result == "atif":
             return _from_atif(trajectory, error)
         if self.result == "stdout":
             return printed if error is None else Transcript(printed, error=error)
-        if error is None and not attempts:
+        if error is None and not cx.recorder.session.runs[-1].attempts:
             error = "no model traffic was seen: the command must honour its provider's base URL"
         return None if error is None else Transcript.failed(error)
 

@@ -101,10 +101,7 @@ def compare(
     if not flips:
         return Comparison("undecided", 0, None, None, None, stats.LEVEL, None, *sides, [], [], [])
     changes = [flip.after.rate - flip.before.rate for flip in flips]
-    p_value, (low, high) = stats.sign_flip_p(changes), stats.paired_interval(changes)
-    if p_value >= 1 - stats.LEVEL:
-        # The interval is approximate, and with few samples the exact test is the stricter.
-        low, high = min(low, 0.0), max(high, 0.0)
+    p_value, (low, high) = stats.paired(changes)
     costs = [cost for side in sides if (cost := side.cost_per_case) is not None]
     return Comparison(
         "better" if low > 0 else "worse" if high < 0 else "undecided",

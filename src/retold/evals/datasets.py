@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -14,9 +15,8 @@ from typing import Any
 import msgspec
 
 from retold.errors import Unreadable
-from retold.formats.source import loads
 from retold.model.sample import Sample
-from retold.model.value import Json
+from retold.model.value import Json, loads
 
 MAX_BYTES = 2**30
 _ROWS_ABOVE_HEADER = 20
@@ -118,9 +118,9 @@ def _sample(row: Any, place: str, columns: _Columns, number: int) -> Sample:
     for field in ("input", *columns.given):
         if field not in found and field != "tags":
             raise ValueError(f"{place}: {columns.missing(field, row)}")
-    fields = {field: row[name] for field, name in found.items() if row[name] not in (None, "")}
+    fields = {field: row[name] for field, name in found.items() if row[name] is not None}
     for field in ("input", "id"):
-        if field in found and field not in fields:
+        if field in found and fields.get(field, "") == "":
             raise ValueError(f"{place} has nothing in the column {found[field]!r}")
     fields["id"] = str(fields.get("id", number))
     if isinstance(tags := fields.get("tags"), str):
@@ -159,9 +159,10 @@ def _parsed(text: str, first_line: int) -> Any:
 def _csv_rows(text: str, columns: _Columns) -> Iterator[tuple[str, Json]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     separator, skipped, header = _header(text, columns)
-    if twice := [name for name in header if name and header.count(name) > 1]:
+    counts = Counter(map(_plain, header))
+    if twice := [name for name in header if name and counts[_plain(name)] > 1]:
         raise ValueError(f"row {skipped} has two columns named {twice[0]!r}")
-    number = skipped
+    number, expected = skipped, columns.among(tuple(header)).get("expected")
     try:
         for number, cells in enumerate(islice(_cells(text, separator), skipped, None), skipped + 1):
             if any(cells[len(header) :]):
@@ -171,7 +172,9 @@ def _csv_rows(text: str, columns: _Columns) -> Iterator[tuple[str, Json]]:
                 )
             if any(cells) and cells != header:
                 padded = zip(header, cells + [""] * len(header), strict=False)
-                yield f"row {number}", {name: cell for name, cell in padded if name}
+                row: Json = {name: cell for name, cell in padded if name}
+                # A sheet cannot tell an empty answer from none.
+                yield f"row {number}", row | {expected: row[expected] or None} if expected else row
     except csv.Error as error:
         raise ValueError(f"row {number + 1} has a quote that is out of place ({error})") from None
 

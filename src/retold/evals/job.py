@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property, wraps
@@ -12,21 +13,28 @@ from msgspec.structs import replace
 
 from retold.evals.eval import Eval
 from retold.evals.record import Record, encoded, spend_in, transcript_of
-from retold.evals.results import NO_SPEND, Case, Result, verdict_of
+from retold.evals.results import NO_SPEND, Case, Result
 from retold.evals.saved import CaseLine, decode_line, decode_record, decode_sample
 from retold.evals.spool import Spool
-from retold.evals.subjects import Retry, awaited, run_subject
+from retold.evals.subjects import awaited, run_subject
 from retold.model import events as e
 from retold.model.blocks import Text
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Value
+from retold.recording.faults import failure_of
 from retold.recording.plain import plain
 from retold.scoring.judge import judge_log
-from retold.scoring.score import Score, Scorer, grade
+from retold.scoring.score import Score, Scorer, grade, verdict
 from retold.session.fold import fold
 
 _encode = msgspec.json.Encoder().encode
+_KEYS_OR_BILLING = re.compile(
+    r"HTTP 40[123]|api[ _-]?key|unauthori[sz]ed|authentication|billing|insufficient_quota"
+    r"|credit balance",
+    re.IGNORECASE,
+)
+_THROTTLED = re.compile(r"(?i)HTTP (429|503|529)|rate[ _-]?limit|too many requests|overloaded")
 
 
 class Task(Value, frozen=True, array_like=True):
@@ -35,6 +43,14 @@ class Task(Value, frozen=True, array_like=True):
     attempt: int = 0
     saved: bytes | None = None
     """The line of a saved case, to grade it again and not run it."""
+
+
+class Retry(Value, frozen=True):
+    """The attempt ended in an infrastructure error that may pass."""
+
+    after: float | None = None
+    """The seconds that the provider asked for."""
+    throttled: bool = False
 
 
 class Outcome(Value, frozen=True, array_like=True):
@@ -85,7 +101,7 @@ class Job:
         )
         if judged:
             record = encoded(spool.lines, attempt.returned_json, judged)
-        return outcome_of(result, record, attempt.retry if transcript.errored_infra() else None)
+        return outcome_of(result, record, _retry(transcript, attempt.raised))
 
     def killed(self, task: Task, events: list[bytes], record: bytes | None, cause: str) -> Outcome:
         """For a case whose worker is gone. It runs in the runner, so no user's code may."""
@@ -121,7 +137,7 @@ class Job:
         scores = grade(transcript, self._scorers[result.case.variant.eval], sample)
         graded = replace(
             result,
-            verdict=verdict_of(scores) if transcript.error is None else "failed",
+            verdict=verdict(scores) if transcript.error is None else "failed",
             scores=scores,
             error=transcript.error,
             error_kind="subject",
@@ -159,6 +175,18 @@ def _result(case: Case, transcript: Transcript) -> Result:
         tool_calls=transcript.tool_calls_count,
         metrics=transcript.metrics,
     )
+
+
+def _retry(transcript: Transcript, raised: BaseException | None) -> Retry | None:
+    if not transcript.errored_infra():
+        return None
+    failure = failure_of(raised) if raised else None
+    if failure and (failure.status or failure.retry_after or not failure.retryable):
+        throttled = failure.status in (429, 503, 529)
+        return Retry(failure.retry_after, throttled) if failure.retryable else None
+    # Only words are left. They never make an error infrastructure, but may make it hopeless.
+    error = str(transcript.error)
+    return None if _KEYS_OR_BILLING.search(error) else Retry(None, bool(_THROTTLED.search(error)))
 
 
 def _unscored(error: str) -> dict[str, Any]:

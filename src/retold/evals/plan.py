@@ -103,7 +103,7 @@ _encode = msgspec.json.Encoder(enc_hook=_builtin).encode
 
 def _checked(given: Any) -> Sample:
     """Constructors check nothing. A number will do as an id."""
-    if isinstance(given, Sample) and type(given.id) is int:
+    if isinstance(given, Sample) and not isinstance(given.id, str):
         given = msgspec.structs.replace(given, id=str(given.id))
     return decode_sample(_encode(given))
 

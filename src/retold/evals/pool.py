@@ -42,7 +42,7 @@ class _Pool:
         self.workers: list[Worker] = []
         self.selector = selectors.DefaultSelector()
         self.pace = 0.0
-        """About how many seconds a case takes; 0 until one has ended."""
+        """About how many seconds a case takes; 0 until that is known."""
         self.outcomes: list[Outcome] = []
 
     def dispatch(self) -> bool:
@@ -92,13 +92,14 @@ class _Pool:
         return len(self.workers) < cores() or stuck or self.pace > _QUICK
 
     def _read(self, worker: Worker) -> bool:
-        began = worker.since
+        began, warm = worker.since, worker.answered
         if (answers := worker.receive()) is None:
             return False
-        if answers:
+        # A worker's first case pays for imports, and says little about the others.
+        if answers and warm:
             took = (worker.since - began) / len(answers)
-            self.pace = max(1e-5, (self.pace + 3 * took) / 4)
-            self.outcomes += [self.schedule.settle(*answer, worker.since) for answer in answers]
+            self.pace = max(1e-5, (3 * self.pace + took) / 4 if self.pace else took)
+        self.outcomes += [self.schedule.settle(*answer, worker.since) for answer in answers]
         if worker.idle and worker.tasks:
             self.schedule.give_back(worker.tasks)
             worker.tasks.clear()

@@ -20,6 +20,7 @@ from retold.model.value import Value
 from retold.session.fold import fold
 from retold.session.session import Session
 from retold.session.spend import Spend
+from retold.session.trajectory import transcript as session_transcript
 
 _UNSET = asdict(Transcript())
 _PROJECTED = ("final_response", "tool_calls", "tool_calls_count", "iterations", "usage")
@@ -63,10 +64,10 @@ def transcript_of(record: Record, session: Session | None = None) -> Transcript:
     """
     returned = record.returned
     if returned is None:
-        return (session or fold(record.events)).transcript()
+        return session_transcript(session or fold(record.events))
     recorded = _ending(record.events)
     if _has_turns(record.events):
-        recorded = (session or fold(record.events)).transcript()
+        recorded = session_transcript(session or fold(record.events))
     changes = {
         name: value
         for name in Transcript.__struct_fields__
@@ -114,9 +115,12 @@ def session_of(record: Record, case: Case, sample: Sample) -> Session:
         return fold(events or [e.header(e.Meta(case.key))])
     if returned.trajectory or not _has_turns(events):
         return fold(_retold(transcript_of(record), case, sample))
+    session = fold(events)
+    if returned.final_response in ("", session_transcript(session).final_response):
+        return session
     # The subject made its answer out of what the model said, and the answer is what was graded.
     answer = e.Said("returned", [Text(returned.final_response)], "assistant", "model")
-    return fold([*events[:-1], *[answer] * bool(returned.final_response), events[-1]])
+    return fold([*events[:-1], answer, events[-1]])
 
 
 def _retold(transcript: Transcript, case: Case, sample: Sample) -> Iterator[e.Event]:

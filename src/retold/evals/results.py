@@ -8,7 +8,7 @@ from typing import Literal
 
 from retold.model.events import ErrorKind
 from retold.model.value import Json, Value
-from retold.scoring.score import Score, verdict
+from retold.scoring.score import Score
 from retold.session.spend import Spend
 
 VERSION = 1
@@ -84,12 +84,6 @@ class Result(Value, frozen=True):
     def cost_usd(self) -> float:
         """All of it that is known, the judges' too."""
         return (self.spend.cost_usd or 0.0) + (self.judge_spend.cost_usd or 0.0)
-
-
-def verdict_of(scores: list[Score]) -> CaseVerdict:
-    """A check that does not apply is left out. One that could not be made leaves a pass open."""
-    found = verdict(scores)
-    return "na" if found == "passed" and any(s.na and not s.verified for s in scores) else found
 
 
 class Gate(Value, frozen=True):

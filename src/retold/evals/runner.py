@@ -128,7 +128,14 @@ def _tasks(plans: list[Plan], state: Progress, append: Append, resume: bool) -> 
 
 
 def _missing_key(model: str) -> str | None:
-    return None
+    from retold.client import missing_key
+
+    try:
+        variable = missing_key(model)
+    except RetoldError:
+        # A name that only the subject understands.
+        return None
+    return variable and f"{variable} is not set"
 
 
 def _from_file(file: Path, settings: Mapping[str, Any]) -> dict[str, Eval]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -52,6 +52,8 @@ class _Named(Value, frozen=True):
 decode_line = msgspec.json.Decoder(CaseLine).decode
 decode_record = msgspec.json.Decoder(Record).decode
 decode_sample = msgspec.json.Decoder(Sample).decode
+_decode_sample_line = msgspec.json.Decoder(SampleLine).decode
+_decode_named = msgspec.json.Decoder(_Named).decode
 
 
 class SavedEval:
@@ -161,12 +163,13 @@ class SavedEval:
     def samples(self) -> dict[str, dict[str, bytes]]:
         """As JSON, by eval and id."""
         found: dict[str, dict[str, bytes]] = {}
-        entry, named = (msgspec.json.Decoder(kind).decode for kind in (SampleLine, _Named))
         with (self.folder / SAMPLES).open("rb") as file:
             for at, text in enumerate(file, 1):
                 try:
-                    line: Any = entry(text)
-                    found.setdefault(line.eval, {})[named(line.sample).id] = bytes(line.sample)
+                    line = _decode_sample_line(text)
+                    found.setdefault(line.eval, {})[_decode_named(line.sample).id] = bytes(
+                        line.sample
+                    )
                 except ValueError as error:
                     message = f"a sample that cannot be read ({error}); skipped"
                     self.problems.append(Problem("damaged", message, file.name, at))

@@ -1,7 +1,7 @@
 """Intervals and tests. The unit is always the sample: repeats of one are not independent."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -34,6 +34,13 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)]
 
 
+def paired(differences: Sequence[Fraction]) -> tuple[float, tuple[float, float]]:
+    """The p-value, and an interval that leaves out zero only if the test agrees."""
+    p_value, (low, high) = sign_flip_p(differences), paired_interval(differences)
+    # The interval is approximate, and with few samples the exact test is the stricter.
+    return p_value, (low, high) if p_value < 1 - LEVEL else (min(low, 0.0), max(high, 0.0))
+
+
 def sign_flip_p(differences: Sequence[Fraction]) -> float:
     """Two-sided: how often a sum this far from zero comes of tossing a coin for each sign.
 
@@ -49,7 +56,7 @@ def sign_flip_p(differences: Sequence[Fraction]) -> float:
         return math.erfc((observed - math.gcd(*steps)) / spread)
     chances: dict[int, float] = {0: 1.0}
     for step in steps:
-        after: dict[int, float] = Counter()
+        after: dict[int, float] = defaultdict(float)
         for total, chance in chances.items():
             after[total + step] += chance / 2
             after[total - step] += chance / 2

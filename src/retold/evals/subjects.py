@@ -4,11 +4,12 @@ import inspect
 import math
 import os
 import traceback
+from contextlib import closing
 from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -23,7 +24,6 @@ from retold.model import atif
 from retold.model import events as e
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.model.value import Value
 from retold.recording.faults import InfraError, describe, ending
 from retold.recording.journal import Sink, new_uuid
 from retold.recording.plain import plain
@@ -37,20 +37,11 @@ _NOT_OWN = ("site-packages", str(Path(os.__file__).parent), str(Path(__file__).p
 _decode_transcript = msgspec.json.Decoder(Transcript).decode
 
 
-class Retry(Value, frozen=True):
-    """An infrastructure error may pass."""
-
-    after: float | None = None
-    """The seconds that the provider asked for."""
-    throttled: bool = False
-
-
 class Attempt(NamedTuple):
     record: Record
     session: Session
     returned_json: bytes | None
-    retry: Retry | None
-    """What to do if it ended in an infrastructure error."""
+    raised: BaseException | None
 
 
 class CaseRecorder(Recorder):
@@ -60,19 +51,33 @@ class CaseRecorder(Recorder):
         super().__init__(sink, e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC)))
         self._unsaid: str | None = None
 
+    def __enter__(self) -> Self:
+        """The subject may write `with cx.recorder:`, but the case alone ends the recording."""
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
     def begin_turn(self, prompt: str) -> None:
         self.start_run()
         self._unsaid = prompt
 
     def say_prompt(self) -> None:
         prompt, self._unsaid = self._unsaid, None
-        if prompt is not None and self._run and not self._run.prompt:
+        if prompt is not None and self.open_run and not self.open_run.prompt:
             self.user(prompt)
 
     def add(self, event: e.Event) -> None:
         if self._unsaid is not None and type(event) is e.Responded and not event.aside:
             self.say_prompt()
         super().add(event)
+
+    def outage(self) -> str | None:
+        """The infrastructure error that this run's last request ended in, if it did."""
+        for attempt in reversed(self.open_run.attempts) if self.open_run else ():
+            if not attempt.aside:
+                return attempt.error if attempt.error_kind == "infra" else None
+        return None
 
     def last_answer(self) -> str:
         """The text of this run's last message, if that is the model's."""
@@ -87,7 +92,7 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
         recorder, variant.model, dict(variant.params), case.trial, case.seed, [], spool.folder
     )
     returned, saved, error = None, None, None
-    with recorder:
+    with closing(recorder), recorder.capturing():
         try:
             if eval.multi_turn or eval.user:
                 returned = _converse(eval, sample, cx, recorder)
@@ -99,9 +104,9 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
             # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
             returned, error = None, raised
             recorder.say_prompt()
-            recorder.end_run(_failure(raised))
+            recorder.end_run(_failure(raised, recorder.outage()))
     session = recorder.session
-    return Attempt(Record(session.events, returned), session, saved, _retry(error))
+    return Attempt(Record(session.events, returned), session, saved, error)
 
 
 def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
@@ -109,6 +114,10 @@ def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Tr
     recorder.begin_turn(sample.prompt)
     cx.conversation += [{"role": "user", "content": text} for text in sample.input]
     returned = awaited(eval.subject(sample, cx))
+    if outage := recorder.outage():
+        # Whatever the subject made of it, the model never got to answer.
+        recorder.end_run(e.RunEnded("failed", outage, "infra"))
+        return None
     if returned is not None and not isinstance(returned, str):
         return _as_transcript(returned)
     recorder.say_prompt()
@@ -195,17 +204,15 @@ def _saved(transcript: Transcript) -> tuple[Transcript, bytes]:
         return repaired, msgspec.json.encode(without_projection(repaired))
 
 
-def _failure(error: BaseException) -> e.RunEnded:
+def _failure(error: BaseException, outage: str | None) -> e.RunEnded:
     """With the line of the subject's own that raised it."""
-    if isinstance(error, RetoldError):
-        return e.RunEnded("failed", str(error))
     end = ending(error) if isinstance(error, Exception) else e.RunEnded("failed", describe(error))
+    if outage and end.error_kind == "subject":
+        return replace(end, error=outage, error_kind="infra")
+    if type(error) is RetoldError:
+        return replace(end, error=str(error))
     frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
     own = [frame for frame in frames if not any(part in frame[0] for part in _NOT_OWN)]
     if not own or end.error_kind == "infra":
         return end
     return replace(end, error=f"{end.error} ({Path(own[-1][0]).name}:{own[-1][1]})")
-
-
-def _retry(error: BaseException | None) -> Retry | None:
-    return Retry()

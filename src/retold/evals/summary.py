@@ -104,12 +104,15 @@ def _verdict(
         # Where N/A cases are not allowed, only a failure that they could not undo is one.
         unknown = 0 if excused else v.na
         if v.scored and not _reaches(v.passed + unknown, v.scored + unknown, gate):
-            return "failed", f"{v.variant.label} passed {v.passed:,} of {v.scored:,}; {needed} must"
+            return "failed", f"{v.variant.label} is below the required pass rate of {needed}"
     if not excused:
         return "inconclusive", f"{na:,} of {na + scored:,} cases are N/A (--max-na allows some)"
     if empty := [v for v in variants if not v.scored and (v.na or not scored)]:
         return "inconclusive", f"no case of {empty[0].variant.label} was scored"
-    return "passed", "every scored case passed" if gate.min_pass == 1 else f"{needed} had to pass"
+    return (
+        "passed",
+        "every scored case passed" if gate.min_pass == 1 else f"{needed} or more passed",
+    )
 
 
 def _reaches(passed: int, scored: int, gate: Gate) -> bool:

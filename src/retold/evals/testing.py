@@ -1,12 +1,11 @@
 """An assertion for tests, which takes scorers and explains a failure."""
 
-from retold.evals.results import verdict_of
 from retold.model.sample import Sample
 from retold.model.secrets import Masker
 from retold.model.transcript import Transcript
 from retold.recording.recorder import Recorder
 from retold.scoring.builtin import quoted
-from retold.scoring.score import Score, Scorer, grade, label_of
+from retold.scoring.score import Score, Scorer, grade, label_of, verdict
 from retold.session.session import Span
 
 _CALLS_SHOWN = 20
@@ -25,7 +24,7 @@ def assert_scores(
         subject = Transcript.response(subject)
     transcript = subject if isinstance(subject, Transcript) else subject.transcript()
     scores = grade(transcript, scorers, sample)
-    if verdict_of(scores) == "passed" and transcript.error is None:
+    if verdict(scores) == "passed" and transcript.error is None:
         return scores
     lines = [f"{sum(score.passed for score in scores)} of {len(scores)} checks passed"]
     lines += [

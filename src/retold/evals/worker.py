@@ -49,7 +49,7 @@ class Worker:
         """What it has been sent and not answered. The first is running."""
         self.since = time.monotonic()
         """When it began that task."""
-        self.started = self.idle = self.scoring = False
+        self.started = self.answered = self.idle = self.scoring = False
         self._buffer = bytearray()
 
     def send(self, tasks: list[Task]) -> None:
@@ -70,6 +70,7 @@ class Worker:
         while (end := at + 8 + int.from_bytes(buffer[at : at + 8])) <= len(buffer):
             if end > at + 8:
                 answers.append((self.tasks.popleft(), _decode_outcome(buffer[at + 8 : end])))
+                self.answered = True
             else:
                 self.started = self.idle = True
             at = end
@@ -137,7 +138,10 @@ def _spawn(job: Job, channel: socket.socket, spool: Path) -> "subprocess.Popen[b
         start_new_session=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
-    handle = channel.share(process.pid) if sys.platform == "win32" else channel.fileno()
+    if sys.platform == "win32":
+        handle = channel.share(process.pid)
+    else:
+        handle = channel.fileno()
     assert process.stdin
     with process.stdin as pipe:
         pickle.dump((handle, spool, packed), pipe)
@@ -148,7 +152,10 @@ def _spawned() -> NoReturn:
     import pickle
 
     handle, spool, packed = pickle.load(sys.stdin.buffer)
-    channel = socket.fromshare(handle) if sys.platform == "win32" else socket.socket(fileno=handle)
+    if sys.platform == "win32":
+        channel = socket.fromshare(handle)
+    else:
+        channel = socket.socket(fileno=handle)
     channel.set_inheritable(False)
     _serve(Job.unpacked(packed), channel, spool)
 

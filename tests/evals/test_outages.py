@@ -1,0 +1,112 @@
+"""A provider that fails, through its own SDK, and the schedule that backs off from it."""
+
+import os
+import time
+
+import pytest
+from mock_provider import MockProvider, Reply
+
+from retold.evals.job import Outcome, Retry, Task
+from retold.evals.results import Case, Variant
+from retold.evals.schedule import Limits, Schedule
+
+AGENT = """
+    from anthropic import Anthropic
+    client = Anthropic(http_client=retold.http_client(), max_retries=0)
+    MODEL = "claude-haiku-4-5"
+    def agent(sample, cx):
+        messages = [{"role": "user", "content": f"Answer this: {sample.prompt}"}]
+        try:
+            reply = client.messages.create(model=MODEL, max_tokens=9, messages=messages)
+        except Exception:
+            if sample.id == "swallowed":
+                return "Sorry."
+            raise
+        return reply.content[0].text
+    ids = os.environ["IDS"].split()
+    e = Eval("e", agent, samples(*ids), [s.contains("yes"), s.cost_within(0.05)])
+"""
+FAILURES = {
+    "429": Reply(status=429, error="rate_limit_error", headers={"retry-after": "1"}),
+    "500": Reply(status=500, error="api_error"),
+    "swallowed": Reply(status=500, error="api_error"),
+    "401": Reply(status=401, error="authentication_error"),
+    "400": Reply(status=400, error="invalid_request_error"),
+}
+
+
+def test_outages_are_retried_and_never_held_against_the_subject(bench):
+    """`429` and `500` fail for ever at first, and for a while when the eval is resumed."""
+    asked, patience = {id: [] for id in ("fine", *FAILURES)}, [99]
+
+    def answer(seen):
+        times = asked[id := seen.prompt.split()[-1]]
+        times.append(time.monotonic())
+        return FAILURES[id] if id in FAILURES and len(times) <= patience[0] else "yes"
+
+    bench.write(AGENT)
+    with MockProvider(answer) as mock:
+        env = os.environ | mock.env | {"IDS": " ".join(asked)}
+        summary, cases = bench.run("--retries", 1, "--min-pass", 0.5, status=3, env=env)
+        assert {key[2:]: (case["verdict"], case["attempts"]) for key, case in cases.items()} == {
+            "fine": ("passed", 1),
+            "400": ("failed", 1),
+            "401": ("na", 1),
+            **dict.fromkeys(("429", "500", "swallowed"), ("na", 2)),
+        }
+        assert asked["429"][1] - asked["429"][0] >= 1
+        assert summary["pass_rate"] == 0.5
+
+        patience[0] = 3
+        summary, cases = bench.run("--resume", "--min-pass", 0.8, "--max-na", 1, env=env)
+    assert [summary[name] for name in ("passed", "failed", "na")] == [4, 1, 1]
+    assert [len(times) for times in asked.values()] == [1, 4, 4, 4, 2, 1]
+
+
+def test_the_cost_of_a_retried_attempt_is_kept(bench):
+    bench.write("""
+        def agent(sample, cx):
+            note("attempt")
+            cx.recorder.usage(100, 10, cost_usd=0.25)
+            if len(Path(__file__).with_name("notes").read_text().split()) == 1:
+                raise InfraError("the sandbox did not start")
+            return "yes"
+        e = Eval("e", agent, samples(1), [s.cost_within(0.3)])
+    """)
+    summary, cases = bench.run()
+    assert (summary["retries"], cases["e/1"]["cost_usd"], cases["e/1"]["input_tokens"]) == (
+        1,
+        0.5,
+        200,
+    )
+
+
+def tasks(count):
+    return [Task(Case(n, Variant("e"), str(n)), b"") for n in range(count)]
+
+
+FINE = Outcome(b"", "passed")
+
+
+def test_a_rate_limit_pauses_all_and_halves_the_width_once():
+    schedule = Schedule(tasks(100), Limits(8))
+    for task in schedule.take(8, 0):
+        schedule.settle(task, Outcome(b"", "na", retry=Retry(30, throttled=True)), 0)
+    assert schedule.width == 4 and schedule.take(8, 29.9) == []
+    assert [(task.case.number, task.attempt) for task in schedule.take(8, 30)] == [(0, 1)]
+    while taken := schedule.take(1, 31):
+        schedule.settle(taken[0], FINE, 31)
+    assert schedule.width == 8 and schedule.finished
+
+
+@pytest.mark.parametrize("retry", [Retry(), Retry(throttled=True), Retry(86400, True)])
+def test_a_lasting_outage_ends_soon_with_every_case_tried(retry):
+    schedule, now, attempts, ended = Schedule(tasks(1000), Limits()), 0.0, 0, set()
+    while not schedule.finished:
+        taken = schedule.take(1, now)
+        now += 0 if taken else 0.1
+        for task in taken:
+            attempts += 1
+            if not schedule.settle(task, Outcome(b"", "na", retry=retry), now).retry:
+                ended.add(task.case.number)
+    assert len(ended) == 1000 and attempts < 1200 and now < 600
