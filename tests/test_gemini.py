@@ -7,6 +7,8 @@ from support import load, samples
 
 import retold
 from retold.formats import find
+from retold.formats.gemini.edits import edits_of
+from retold.formats.source import Source
 
 
 @pytest.mark.parametrize("path", samples("logs/gemini-cli/tmp/**/session-*"))
@@ -16,6 +18,7 @@ def test_real_logs(path):
     assert sum(call.status == "error" for call in session.calls()) == expected["tool_errors"]
     assert all(len(call.results) == 1 for call in session.calls())
     assert not session.spend().lower_bound
+    assert len(edits_of(Source(path)).live) == expected["live_messages"]
     # What survives the edits is what a reader of the last state alone would count.
     if not session.episode.compactions:
         live = [m.attempt.usage.output_tokens for m in session.convo.messages if m.attempt]

@@ -17,6 +17,7 @@ from support import ROOT, SAMPLES, cli, load, needs_samples, samples
 import retold
 from retold.catalog.filters import filters_of
 from retold.errors import RetoldError
+from retold.formats import FORMATS, find
 
 
 def claude(path, *replies, session=None, **common):
@@ -62,14 +63,15 @@ def check_agrees(path):
     for name in set(spend.__struct_fields__) - {"cost_usd"}:
         assert getattr(total, name) == getattr(spend, name), (path, name)
     assert total.tool_calls == sum(1 for span in session.tree() for _ in span.calls())
+    return session.format
 
 
 @needs_samples
 def test_one_file_of_any_format_costs_what_its_session_does():
-    sessions = retold.ls(SAMPLES, ROOT / "examples").sessions
-    assert len({one.agent for one in sessions}) >= 5
-    for one in sessions:
-        check_agrees(one.path)
+    skipped = {one.path for one in retold.ls(SAMPLES).skipped}
+    files = [path for path in find([SAMPLES.resolve()]) if str(path) not in skipped]
+    formats = {check_agrees(path) for path in [*files, ROOT / "examples/session.jsonl"]}
+    assert formats >= {format.name for format in FORMATS} - {"messages", "transcript"}
 
 
 @pytest.mark.parametrize(

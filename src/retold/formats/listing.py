@@ -1,7 +1,7 @@
 """The files under some folders that may be logs. Paths are bytes here: there can be very many."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from retold.home import cache_folder
@@ -20,6 +20,14 @@ def listing(paths: Iterable[Path]) -> Iterator[bytes]:
             yield from _under(os.fsencode(path), cache)
         else:
             yield os.fsencode(path)
+
+
+def descendants(path: Path, children: Callable[[Path], dict[str, Path]]) -> list[Path]:
+    """The files of a session's subagents, and of theirs."""
+    found = [path.absolute()]
+    for parent in found:
+        found += [child for child in children(parent).values() if child not in found]
+    return found[1:]
 
 
 def _under(root: bytes, cache: bytes) -> list[bytes]:

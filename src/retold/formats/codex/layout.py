@@ -10,6 +10,7 @@ from pathlib import Path
 
 from retold.errors import Unreadable
 from retold.formats.codex.records import LINES, Line, Opening, opening_of
+from retold.formats.listing import descendants
 from retold.formats.source import Source
 
 _ENDINGS = (".jsonl", ".jsonl.gz", ".jsonl.zst")
@@ -27,11 +28,7 @@ def owner(path: Path) -> str | None:
 
 
 def parts(path: Path) -> list[Path]:
-    """The files of this session's subagents, and of theirs."""
-    found = [path.absolute()]
-    for parent in found:
-        found += [child for child in children(parent).values() if child not in found]
-    return found[1:]
+    return descendants(path, children)
 
 
 def children(path: Path) -> dict[str, Path]:

@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Hashable, Iterator
-from itertools import islice
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
 from retold.formats.faults import failed
 from retold.formats.gemini import layout, records
-from retold.formats.gemini.edits import Edits, Reshaped, is_summary, summary_in
+from retold.formats.gemini.edits import Edits, Reshaped, edits_of, is_summary, summary_in
 from retold.formats.gemini.layout import owner, parts
-from retold.formats.gemini.records import KINDS, LINES, Head, Message, claims
-from retold.formats.source import Misfit, Source, not_understood, whole_record
+from retold.formats.gemini.records import Message, claims
+from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.blocks import Block, Text, ToolCall, ToolResult
 from retold.model.config import Config
@@ -31,59 +29,12 @@ def events(source: Source) -> Iterator[e.Event]:
     return _Reader(source, None, set()).read()
 
 
-def _edits(source: Source) -> Edits:
-    edits = Edits()
-    first = next(filter(bytes.strip, islice(source.lines(), 10)), b"")
-    if first.decode("utf-8-sig", "replace").strip() == "{":
-        _take_document(edits, source.document, source.name, None)
-        return edits
-    for number, text, line in source.records(LINES):
-        if isinstance(line, e.Problem):
-            edits.steps.append(line)
-        elif isinstance(line, Misfit):
-            edits.steps.append(_misfit(line, source.name, number))
-        elif line.set:
-            edits.set(line.set)
-        elif line.rewind_to is not None:
-            edits.rewind(line.rewind_to)
-        elif line.patch:
-            edits.patch(line.patch)
-        elif line.id and line.type in KINDS:
-            edits.put(line)
-        elif line.session_id:
-            _take_document(edits, whole_record(text), source.name, number)
-        else:
-            edits.steps.append(_misfit(Misfit(whole_record(text), ""), source.name, number))
-    return edits
-
-
-def _take_document(edits: Edits, document: dict[str, object], file: str, line: int | None) -> None:
-    """The header, and any messages in it, one by one so that a bad one costs only itself."""
-    messages = document.get("messages")
-    for value in [document | {"messages": None}, *(messages if isinstance(messages, list) else ())]:
-        try:
-            if isinstance(value, dict) and "sessionId" in value:
-                edits.set(msgspec.convert(value, Head, strict=False))
-            elif (message := msgspec.convert(value, Message, strict=False)).type in KINDS:
-                edits.put(replace(message, id=message.id or f"message-{len(edits.messages)}"))
-            else:
-                edits.steps.append(_misfit(Misfit(value, ""), file, line))
-        except msgspec.ValidationError as error:
-            edits.steps.append(_misfit(Misfit(value, str(error)), file, line))
-
-
-def _misfit(found: Misfit, file: str, line: int | None) -> e.Problem:
-    known = claims(found.value)
-    problem = not_understood(found, "Gemini CLI" if known else None, file, 0)
-    return replace(problem, line=line, lost=known)
-
-
 class _Reader:
     def __init__(self, source: Source, parent: e.Parent | None, visited: set[Path]) -> None:
         """With a parent, the file is read as that session's subagent."""
         self.source, self.visited = source, visited
         visited.add(source.path.absolute())
-        self.edits = _edits(source)
+        self.edits = edits_of(source)
         self.meta = _meta(self.edits, source, parent)
         self.subagent = self.meta.id if parent else None
         self.children = layout.children(source.path)

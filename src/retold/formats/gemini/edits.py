@@ -3,12 +3,14 @@
 Only the latest version of each message is held, so memory does not grow with the snapshots.
 """
 
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
-from retold.formats.gemini.records import Head, Message, Patch
+from retold.formats.gemini.records import KINDS, LINES, Head, Message, Patch, claims
+from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model.events import Problem
 
 _THANKS = "Got it. Thanks for the additional context!"
@@ -27,16 +29,16 @@ class Edits:
         self.messages: dict[str, Message] = {}
         self.steps: list[str | Reshaped | Problem] = []
         """An id stands for that message's being added."""
-        self._live: dict[str, None] = {}
+        self.live: dict[str, None] = {}
 
     def put(self, message: Message) -> None:
         known = self.messages.get(message.id)
         self._merge(message)
         if known and message.tool_calls:
             self.messages[message.id].tool_calls = message.tool_calls
-        if message.id not in self._live:
-            self._live[message.id] = None
-            self.steps.append(Reshaped(list(self._live)) if known else message.id)
+        if message.id not in self.live:
+            self.live[message.id] = None
+            self.steps.append(Reshaped(list(self.live)) if known else message.id)
 
     def set(self, head: Head) -> None:
         self.head = Head(
@@ -48,31 +50,29 @@ class Edits:
         if head.messages is None:
             return
         ids = list(dict.fromkeys(message.id for message in head.messages))
-        added = ids[len(self._live) :]
-        grows = ids[: len(self._live)] == list(self._live) and self.messages.keys().isdisjoint(
-            added
-        )
+        added = ids[len(self.live) :]
+        grows = ids[: len(self.live)] == list(self.live) and self.messages.keys().isdisjoint(added)
         for message in head.messages:
             self._merge(message)
         if grows:
             self.steps += added
-            self._live = dict.fromkeys(ids)
+            self.live = dict.fromkeys(ids)
         else:
             self._reshape(ids)
 
     def rewind(self, id: str) -> None:
         """Gemini CLI itself takes an id that it does not know to mean the very start."""
-        ids = list(self._live)
-        self._reshape(ids[: ids.index(id)] if id in self._live else [], rewound=True)
+        ids = list(self.live)
+        self._reshape(ids[: ids.index(id)] if id in self.live else [], rewound=True)
 
     def patch(self, patch: Patch) -> None:
         for update in patch.updates:
             if update.id in self.messages:
                 self._merge(update)
         removed = set(patch.remove_ids)
-        order = [id for id in patch.order_ids or () if id in self._live]
-        ids = [id for id in dict.fromkeys([*order, *self._live]) if id not in removed]
-        if ids == list(self._live):
+        order = [id for id in patch.order_ids or () if id in self.live]
+        ids = [id for id in dict.fromkeys([*order, *self.live]) if id not in removed]
+        if ids == list(self.live):
             return
         # Compression first appends its summary and copies of the messages that it keeps.
         added = (self.messages[id] if isinstance(id, str) else None for id in reversed(self.steps))
@@ -82,7 +82,7 @@ class Edits:
         self._reshape(ids)
 
     def _reshape(self, ids: list[str], rewound: bool = False) -> None:
-        self._live = dict.fromkeys(ids)
+        self.live = dict.fromkeys(ids)
         self.steps.append(Reshaped(ids, rewound))
 
     def _merge(self, new: Message) -> None:
@@ -102,6 +102,53 @@ class Edits:
         old.tokens = new.tokens or old.tokens
         old.model = new.model or old.model
         old.tool_calls = list(calls.values())
+
+
+def edits_of(source: Source) -> Edits:
+    edits = Edits()
+    first = next(filter(bytes.strip, islice(source.lines(), 10)), b"")
+    if first.decode("utf-8-sig", "replace").strip() == "{":
+        _take_document(edits, source.document, source.name, None)
+        return edits
+    for number, text, line in source.records(LINES):
+        if isinstance(line, Problem):
+            edits.steps.append(line)
+        elif isinstance(line, Misfit):
+            edits.steps.append(_misfit(line, source.name, number))
+        elif line.set:
+            edits.set(line.set)
+        elif line.rewind_to is not None:
+            edits.rewind(line.rewind_to)
+        elif line.patch:
+            edits.patch(line.patch)
+        elif line.id and line.type in KINDS:
+            edits.put(line)
+        elif line.session_id:
+            _take_document(edits, whole_record(text), source.name, number)
+        else:
+            edits.steps.append(_misfit(Misfit(whole_record(text), ""), source.name, number))
+    return edits
+
+
+def _take_document(edits: Edits, document: dict[str, object], file: str, line: int | None) -> None:
+    """The header, and any messages in it, one by one so that a bad one costs only itself."""
+    messages = document.get("messages")
+    for value in [document | {"messages": None}, *(messages if isinstance(messages, list) else ())]:
+        try:
+            if isinstance(value, dict) and "sessionId" in value:
+                edits.set(msgspec.convert(value, Head, strict=False))
+            elif (message := msgspec.convert(value, Message, strict=False)).type in KINDS:
+                edits.put(replace(message, id=message.id or f"message-{len(edits.messages)}"))
+            else:
+                edits.steps.append(_misfit(Misfit(value, ""), file, line))
+        except msgspec.ValidationError as error:
+            edits.steps.append(_misfit(Misfit(value, str(error)), file, line))
+
+
+def _misfit(found: Misfit, file: str, line: int | None) -> Problem:
+    known = claims(found.value)
+    problem = not_understood(found, "Gemini CLI" if known else None, file, 0)
+    return replace(problem, line=line, lost=known)
 
 
 def is_summary(message: Message) -> bool:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from retold.errors import Unreadable
+from retold.formats.listing import descendants
 from retold.formats.source import Source
 
 _ID = re.compile(rb'"sessionId":\s*"([\w-]+)"')
@@ -20,11 +21,7 @@ def owner(path: Path) -> str | None:
 
 
 def parts(path: Path) -> list[Path]:
-    """The files of this session's subagents, and of theirs."""
-    found = [path.absolute()]
-    for parent in found:
-        found += [child for child in children(parent).values() if child not in found]
-    return found[1:]
+    return descendants(path, children)
 
 
 def children(path: Path) -> dict[str, Path]:
