@@ -139,7 +139,12 @@ def complete(
     try:
         content = msgspec.json.encode(body)
         response = (http or _shared()).post(url, content=content, headers=headers, timeout=TIMEOUT)
-    except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError) as error:
+    except (
+        httpx2.InvalidURL,
+        httpx2.UnsupportedProtocol,
+        httpx2.LocalProtocolError,
+        UnicodeError,
+    ) as error:
         # The error's own text may quote the key.
         message = f"{type(error).__name__}; check {service.base_variable} and the key"
         raise ModelError(Failure(message, retryable=False)) from None

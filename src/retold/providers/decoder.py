@@ -62,15 +62,7 @@ class Decoder:
             return out
         try:
             for data in self._framer.feed(chunk):
-                try:
-                    parsed = self.parse(data)
-                except MISSHAPEN:
-                    self._salvage(data.decode(errors="replace"))
-                    continue
-                try:
-                    self.take(parsed)
-                except MISSHAPEN as error:
-                    self._damaged(error, data.decode(errors="replace"))
+                self._read(data)
         except TooLarge:
             message = f"one piece of the response is over {MAX_PENDING // 2**20} MiB"
             self.fail(Failure(f"{message}; the rest was not read", retryable=False))
@@ -90,11 +82,12 @@ class Decoder:
         if self.status >= 300:
             self.fail(failure_of(self.status, _value(text), self.headers))
         else:
-            for piece in (*(data.decode(errors="replace") for data in last), *documents(text)):
-                # What is torn here is the cut itself, which the attempt's error reports.
-                if not isinstance(_value(piece), str):
-                    self._salvage(piece)
-            if text and not self._facts and not self.blocks and text[0] not in "{[de":
+            # What is torn here is the cut itself, which the attempt's error reports.
+            for data in last:
+                self._read(data, may_be_torn=True)
+            for document in documents(text):
+                self._read(document.encode(), may_be_torn=not self.finished)
+            if text and not (self._facts or self.blocks or _is_torn(text)):
                 failure = failure or failure_of(self.status, f"not a model's response: {text}")
         return self.out + self._end(failure)
 
@@ -109,12 +102,19 @@ class Decoder:
             self.fail(failure or CUT_SHORT)
         return self.out
 
-    def _salvage(self, text: str) -> None:
-        if text.strip() not in ("", "[DONE]"):
+    def _read(self, data: bytes | bytearray, may_be_torn: bool = False) -> None:
+        try:
             try:
-                self.take(self.parse(msgspec.json.encode(loads(text))))
-            except MISSHAPEN as error:
-                self._damaged(error, text)
+                chunk = self.parse(data)
+            except ValueError:
+                # Half a character is legal in JavaScript's JSON, and a delta may end in one.
+                text = data.decode(errors="replace").strip()
+                if text in ("", "[DONE]") or (may_be_torn and _value(text) is text):
+                    return
+                chunk = self.parse(msgspec.json.encode(loads(text)))
+            self.take(chunk)
+        except MISSHAPEN as error:
+            self._damaged(error, data.decode(errors="replace"))
 
     def _damaged(self, error: Exception, text: str) -> None:
         message = f"a piece of the response cannot be read ({error}); skipped"
@@ -204,6 +204,10 @@ class Decoder:
     def end_calls(self) -> None:
         for index in list(self._open_calls):
             self.end_call(index, whole=self._framer is not None or self.finished)
+
+
+def _is_torn(text: str) -> bool:
+    return text.startswith(("{", "[")) and _value(text) is text
 
 
 def _value(text: str) -> Any:

@@ -47,7 +47,8 @@ def changes(thread: Thread, request: Request, name: str) -> Iterator[e.Event]:
     yield from plan.rewrite()
     config = _with_declared(request.config, thread)
     if config != thread.config:
-        unsent = (old.id for old in plan.old[plan.fresh :] if old.role != "assistant")
+        run = thread.run and thread.run.id
+        unsent = (message.id for message in plan.old[plan.fresh :] if message.run == run)
         yield e.Configured(config, next(unsent, None))
     yield from plan.additions()
 

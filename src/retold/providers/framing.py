@@ -71,6 +71,8 @@ class Framer:
 
     def close(self) -> tuple[list[bytes | bytearray], str]:
         """An event that never got its blank line, and all the text that was no event."""
+        if self.streamed and any(name.startswith(self._pending) for name in (b"data:", *_FIELDS)):
+            self._pending.clear()
         last = self.feed(b"\n\n\n") if self.streamed else []
         return last, (self._loose + self._pending).decode("utf-8-sig", errors="replace").strip()
 

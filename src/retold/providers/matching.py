@@ -226,25 +226,31 @@ class _Gap:
         self.floor = places.start
 
     def slots(self) -> Iterator[Slot]:
-        runs = [(place, list(group)) for place, group in groupby(self._claims(), lambda c: c[0])]
-        silent = deque(place for place in self.places if _is_silent(self.old[place]))
-        had_silent, last = bool(silent), self.places.start - 1
-        for place, claims in runs:
-            # What says nothing stays as long as the message before it does.
-            while silent and silent[0] == last + 1 != place:
-                last = silent.popleft()
-                yield Slot(last, self.old[last])
-            if place is not None:
-                while silent and silent[0] <= place:
-                    silent.popleft()
-                last = place
-                yield self._slot(place, [block for claim in claims for block in claim[1].content])
+        claims = list(self._claims())
+        claimed = {place for place, _ in claims}
+        # What says nothing stays as long as the message before it does.
+        ends = [self.places.start - 1, *(place for place in claimed if place is not None)]
+        silent = {end: list(self._silent_from(end + 1, claimed)) for end in ends}
+        if any(silent.values()):
+            # The request's copies of those come before any answer that is new.
+            given = answers([piece for _, piece in claims])
+            end = given[0].start if given else len(claims)
+            claims[:end] = [claim for claim in claims[:end] if not _is_silent(claim[1])]
+        yield from silent.pop(self.places.start - 1)
+        for place, group in groupby(claims, lambda claim: claim[0]):
+            pieces = [piece for _, piece in group]
+            # Where a request has put something inside an old message, the second half is new.
+            if place is None or place not in silent:
+                yield from (Slot(None, piece) for piece in pieces)
             else:
-                new = (claim[1] for claim in claims)
-                yield from (Slot(None, m) for m in new if not (had_silent and _is_silent(m)))
-        while silent and silent[0] == last + 1:
-            last = silent.popleft()
-            yield Slot(last, self.old[last])
+                yield self._slot(place, [block for piece in pieces for block in piece.content])
+                yield from silent.pop(place)
+
+    def _silent_from(self, start: int, claimed: set[int | None]) -> Iterator[Slot]:
+        for place in range(start, self.places.stop):
+            if place in claimed or not _is_silent(self.old[place]):
+                return
+            yield Slot(place, self.old[place])
 
     def _slot(self, place: int, content: list[Block]) -> Slot:
         was = self.old[place]
@@ -267,17 +273,22 @@ class _Gap:
                     yield owner, replace(message, content=[block for _, block in group])
 
     def _owners(self, message: Said) -> list[tuple[int | None, Block]]:
-        found = [self._find(block) for block in message.content]
-        owner = next((place for place, _ in found if place is not None), None)
+        blocks = message.content
         if message.origin == "tool":
-            # Results come in any order, and those that are news come last.
-            return sorted(found, key=lambda each: each[0] is None)
+            # Results come in any order. Take them in the convo's, and those that are news last.
+            return [self._find(block) for block in sorted(blocks, key=self._next_place)]
+        found = [self._find(block) for block in blocks]
+        owner = next((place for place, _ in found if place is not None), None)
         owners = []
         for place, block in found:
             owner = owner if place is None else place
             joins = owner is not None and (not self.at_end or owner >= self.pliable)
             owners.append((owner if joins else place, block))
         return owners
+
+    def _next_place(self, block: Block) -> int:
+        places = (place for place, _ in self.blocks[_name(block)] if place >= self.floor)
+        return next(places, self.places.stop)
 
     def _find(self, block: Block) -> tuple[int | None, Block]:
         """The old block that this is, or this as an edit of it."""

@@ -42,7 +42,8 @@ def messages_for(session: Session, provider: str) -> list[Any]:
 
 def outgoing(session: Session, provider: str) -> tuple[list[Json], list[Repair]]:
     config = session.configs[-1] if session.configs else Config()
-    return _written(provider_named(provider), config, session.convo.messages)
+    written, repairs = _written(provider_named(provider), config, session.convo.messages)
+    return _copy(written), repairs
 
 
 def request_body(
@@ -50,7 +51,12 @@ def request_body(
 ) -> Json:
     """A whole request. Settings and native tools that are another provider's are left out."""
     wire = provider_named(provider)
-    return rest(wire.body(config, _written(wire, config, messages)[0], stream))
+    return rest(_copy(wire.body(config, _written(wire, config, messages)[0], stream)))
+
+
+def _copy(value: object) -> Any:
+    """One that the caller may change, with U+FFFD for each lone surrogate."""
+    return loads(json.dumps(value))
 
 
 def _written(
@@ -61,8 +67,7 @@ def _written(
     opening = provider.opening(config)
     if opening != written[: len(opening)]:
         written = opening + written
-    # The round trip mends lone surrogates, and leaves the caller a list that it may change.
-    return loads(json.dumps(written)), sorted(mending.repairs, key=lambda repair: repair.index)
+    return written, sorted(mending.repairs, key=lambda repair: repair.index)
 
 
 Place = tuple[int, int]
@@ -157,6 +162,8 @@ class _Mending:
         block, answers = self._block(call), self.results[call]
         later = self.convo[call[0] + 1 : call[0] + 3]
         paused = len(later) < 2 and all(type(b) is ToolResult for m in later for b in m.content)
+        if attempt := getattr(self.convo[call[0]], "attempt", None):
+            paused = paused and attempt.stop is not None and attempt.error is None
         whole = block.raw is None and block.arguments is not None
         blocks = [block, *map(self._block, answers)]
         sendable = all(self.provider.accepts(each, "assistant") for each in blocks)
@@ -205,12 +212,10 @@ class _Mending:
         return ToolResult(id, parts or "", last.status, extra=extra)
 
     def _keep(self, at: int, block: Block, role: Role, blocks: list[Block]) -> None:
-        if type(block) is Text and not block.text.strip() and not own(block, "gemini"):
+        if type(block) is Text and not (block.text.strip() or own(block, self.provider.name)):
             # Blank blocks are refused, but the space between two pieces of prose matters.
             if blocks and type(last := blocks[-1]) is Text and role == "assistant":
                 blocks[-1] = replace(last, text=last.text + block.text)
-        elif type(block) is Text and not block.text.strip() and self.provider.name != "gemini":
-            return
         elif self.provider.accepts(block, role):
             blocks.append(block)
         else:
