@@ -62,7 +62,9 @@ async def on_openai(question, is_async, stream, http):
     asked = {"model": "gpt-5-mini", "messages": messages, "tools": tools}
     while True:
         if stream:
-            manager = client.chat.completions.stream(**asked, stream_options={"include_usage": True})
+            manager = client.chat.completions.stream(
+                **asked, stream_options={"include_usage": True}
+            )
             reply = await final(manager, "get_final_completion")
         else:
             reply = await settled(client.chat.completions.create(**asked))
@@ -95,7 +97,9 @@ async def on_gemini(question, is_async, stream, http):
     client = genai.Client(http_options=options if http else None)
     # The SDK runs the tool loop itself.
     config = {"system_instruction": "Be brief.", "tools": [typed_lookup]}
-    chat = (client.aio if is_async else client).chats.create(model="gemini-2.5-flash", config=config)
+    chat = (client.aio if is_async else client).chats.create(
+        model="gemini-2.5-flash", config=config
+    )
     if not stream:
         return (await settled(chat.send_message(question))).text
     chunks = await listed(chat.send_message_stream(question))

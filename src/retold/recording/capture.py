@@ -1,9 +1,8 @@
 """HTTP clients that record model traffic to the recorder whose `with` block they are called in."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Any, cast
 
 import httpx2
@@ -13,7 +12,8 @@ from retold.recording.by_hand import Recorder
 from retold.recording.context import current, setting
 from retold.recording.conversations import OneConversation, Router
 from retold.recording.exchange import Exchange
-from retold.recording.tape import Answer, Answerer
+from retold.recording.streams import played, tapped
+from retold.recording.tape import Answerer
 
 _aside = ContextVar("retold_aside", default=False)
 _answerer: ContextVar[Answerer | None] = ContextVar("retold_answerer", default=None)
@@ -68,7 +68,7 @@ class Client(httpx2.Client):
     ) -> httpx2.Response:
         """As `send` with `stream`, and with nothing taken from the context."""
         with _passing(request, router, aside, answerer) as (exchange, response):
-            return _tapped(response or super().send(request, stream=True, **options), exchange)
+            return tapped(response or super().send(request, stream=True, **options), exchange)
 
 
 class AsyncClient(httpx2.AsyncClient):
@@ -77,7 +77,7 @@ class AsyncClient(httpx2.AsyncClient):
     ) -> httpx2.Response:
         with _passing(request, _router(), _aside.get(), _answerer.get()) as (exchange, response):
             response = response or await super().send(request, stream=True, **options)
-            response = _tapped(response, exchange)
+            response = tapped(response, exchange)
         if not stream:
             try:
                 await response.aread()
@@ -108,105 +108,8 @@ def _passing(
     asked = asking(request)
     exchange = router.begin(asked, aside) if router and asked.kept else None
     try:
-        yield exchange, _response(answerer(asked.ask), request) if answerer else None
+        yield exchange, played(answerer(asked.ask), request) if answerer else None
     except BaseException as error:
         if exchange:
             exchange.finish(error)
         raise
-
-
-def _tapped(response: httpx2.Response, exchange: Exchange | None) -> httpx2.Response:
-    if exchange is None:
-        return response
-    exchange.respond(response.status_code, response.headers)
-    if response.is_closed:
-        # A mock transport or an event hook has read it already.
-        exchange.feed(response.content)
-        exchange.finish(whole=True)
-    else:
-        response.stream = _Tap(response, exchange)
-    return response
-
-
-class _Tap(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    """A response's body. Each chunk goes on as it comes, as soon as it is on record."""
-
-    def __init__(self, response: httpx2.Response, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._stream: Any = response.stream
-        self._encoded: httpx2.Response | None = None
-        if "content-encoding" in response.headers:
-            # The body is decompressed once, here, and the caller's response says so.
-            self._encoded = httpx2.Response(
-                200, headers=response.headers.copy(), stream=self._stream, request=response.request
-            )
-            del response.headers["content-encoding"]
-            response.headers.pop("content-length", None)
-
-    @property
-    def elapsed(self) -> object:
-        """The response looks for this on its stream."""
-        return getattr(self._stream, "elapsed", None)
-
-    def __iter__(self) -> Iterator[bytes]:
-        with self._reading() as feed:
-            for chunk in self._encoded.iter_bytes() if self._encoded else self._stream:
-                feed(chunk)
-                yield chunk
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        with self._reading() as feed:
-            async for chunk in self._encoded.aiter_bytes() if self._encoded else self._stream:
-                feed(chunk)
-                yield chunk
-
-    def close(self) -> None:
-        try:
-            (self._encoded or self._stream).close()
-        finally:
-            self._exchange.finish()
-
-    async def aclose(self) -> None:
-        try:
-            await (self._encoded or self._stream).aclose()
-        finally:
-            self._exchange.finish()
-
-    @contextmanager
-    def _reading(self) -> Iterator[Any]:
-        try:
-            yield self._exchange.feed
-        except BaseException as error:
-            self._exchange.finish(error)
-            raise
-        self._exchange.finish(whole=True)
-
-
-def _response(answer: Answer, request: httpx2.Request) -> httpx2.Response:
-    if answer.status is None:
-        raise _failure(answer, request)
-    body = _Played(answer, request)
-    response = httpx2.Response(answer.status, headers=answer.headers, stream=body, request=request)
-    response.elapsed = timedelta()
-    return response
-
-
-def _failure(answer: Answer, request: httpx2.Request) -> Exception:
-    kind = getattr(httpx2, answer.failure or "", None)
-    if not (isinstance(kind, type) and issubclass(kind, httpx2.RequestError)):
-        kind = httpx2.ReadError
-    return kind("as it was when recorded", request=request)
-
-
-class _Played(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, answer: Answer, request: httpx2.Request) -> None:
-        self._answer, self._request = answer, request
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield self._answer.body
-        if self._answer.failure:
-            raise _failure(self._answer, self._request)
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self:
-            yield chunk

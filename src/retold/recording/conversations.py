@@ -1,6 +1,6 @@
 """Which conversation a request belongs to, where several pass through one place."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from retold.errors import Unreadable
@@ -15,7 +15,6 @@ from retold.session.diff import Turn
 
 AWAKE, AWAKE_AT_WORK = 64, 400
 """Past these numbers, the conversations that have been quiet longest are put to rest."""
-_WOKEN = 8
 _PAUSES = ("pause_turn", "compaction", "CONTINUATION")
 
 
@@ -60,16 +59,17 @@ class Conversation:
                 if attempt.error is None and attempt.stop not in _PAUSES:
                     self.recorder.end_run()
 
-    def last_words(self) -> set[Hashable]:
+    def last_words(self) -> list[Hashable]:
         """What a request that goes on from here will have."""
         convo = self.recorder.session.convo.messages
         attempt = convo[-1].attempt if convo else None
-        return _last_words(convo, attempt and attempt.response_id)
+        return _last_words(convo, attempt.response_id if attempt else None)
 
 
-def _last_words(messages: Iterable[Turn], response_id: object) -> set[Hashable]:
-    last = answers(list(messages))[-1:]
-    return {hash((answer.gist, answer.cue or None)) for answer in last} | {response_id} - {None}
+def _last_words(messages: Sequence[Turn], response_id: str | None) -> list[Hashable]:
+    """Keys to a conversation, the surest first: its last response's id, its answers, its last."""
+    said = [(answer.gist, answer.cue or None) for answer in answers(messages)]
+    return list(filter(None, [response_id, said and hash(tuple(said)), said and hash(said[-1])]))
 
 
 class Router:
@@ -153,9 +153,10 @@ class Router:
     def _wake_for(self, request: Request) -> None:
         for word in _last_words(request.messages, request.previous) if self._resting else ():
             resting = self._resting.get(word, [])
-            for _ in resting[-_WOKEN:]:
+            while resting:
                 if waking := resting.pop():
                     self.awake[waking.pop()()] = None
+                    return
 
 
 class Conversations(Router):
