@@ -23,6 +23,7 @@ from retold.recording import exchange
 from retold.recording.capture import answered_by
 from retold.recording.patches import Patch, canonical, patch_between, patched
 from retold.recording.tape import Answer, Tape
+from retold.recording.writer import Unwritable
 
 
 @pytest.fixture(scope="module")
@@ -337,3 +338,24 @@ def test_a_patch_gives_exactly_the_new_value(old, new, some, others):
     patch = fast.decode(fast.encode(patch_between(old, new)), type=Patch)
     assert canonical(patched(old, patch)) == canonical(new)
     assert patch_between(new, new) is None
+
+
+def test_a_request_that_cannot_be_recorded_is_not_sent(http, serve):
+    def full(event):
+        if event.seq > 1:
+            raise Unwritable("no space")
+
+    mock = serve()
+    with pytest.raises(Unwritable), retold.Recorder(full):
+        chat(http, mock, [user("hi")])
+    assert mock.requests == []
+
+
+def test_a_call_without_an_id_is_joined_under_the_apps_own(http, serve):
+    mock = serve([Reply(calls=[("lookup", {})])])
+    with retold.Recorder() as rec:
+        asked = {"contents": [{"role": "user", "parts": [{"text": "hi"}]}]}
+        http.post(f"{mock.url}/v1beta/models/m:generateContent", json=asked)
+        with rec.tool("lookup", id="the app's") as call:
+            call.result("found")
+    assert [call.status for call in rec.session.calls()] == ["ok"]

@@ -366,3 +366,22 @@ def test_any_order_of_steps_gives_declared_runs_that_end(steps):
     assert [event.seq for event in session.events] == list(range(1, len(lines) + 1))
     assert session.spend().input_tokens == steps.count("usage")
     assert "".join(texts(session.history)).count("t") == steps.count("text")
+
+
+def test_a_call_that_is_waiting_counts_for_one_asked_about_alone():
+    with retold.Recorder() as rec:
+        rec.configure(tools=TOOLS)
+        rec.call("mail")
+        rec.call("page")
+        assert rec.forbidden(["send"]) == ["send"]
+
+
+def test_a_new_run_does_not_take_over_an_old_runs_call(log):
+    for prompt in ("one", "two"):
+        with retold.record(log) as rec:
+            rec.user(prompt)
+            rec.text(None)
+            rec.call("lookup", id="1")
+    assert [(len(list(run.calls())), run.chat().output) for run in rec.session.runs] == [
+        (1, None)
+    ] * 2

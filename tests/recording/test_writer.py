@@ -207,3 +207,43 @@ def test_sigkill_at_random_moments(tmp_path):
     for log in acknowledged:
         say(log, "last")
         assert prompts(log)[-1:] == ["last"]
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(log, monkeypatch, written):
+    write = os.write
+
+    def interrupted(fd, line):
+        monkeypatch.setattr(os, "write", write)
+        os.write(fd, line[: len(line) * written])
+        raise KeyboardInterrupt
+
+    with retold.record(log, tools=[MAIL]) as rec:
+        call = rec.call("mail")
+        monkeypatch.setattr(os, "write", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            rec.text("shown")
+        rec.result(call, "secret")
+    session = retold.read(log)
+    assert (session.history[0].text, session.convo.taint) == ("shown", rec.session.convo.taint)
+    assert session.convo.taint.private is True
+
+
+FORK = """
+import os, sys, retold
+with retold.record(sys.argv[1]) as rec:
+    rec.user("parent")
+    if os.fork() == 0:
+        try:
+            rec.text("child")
+        except retold.Busy:
+            os._exit(3)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+    rec.text("done")
+"""
+
+
+@posix
+def test_a_forked_child_is_a_second_writer(log):
+    assert subprocess.check_output([sys.executable, "-c", FORK, log], text=True) == "3\n"
+    assert [message.text for message in retold.read(log).history] == ["parent", "done"]

@@ -73,20 +73,24 @@ class Recorder(EventRecorder):
         self, *parts: str | Media, steering: bool = False, origin: e.Origin = "person"
     ) -> None:
         """A prompt. With `steering`, the person speaks during the run and starts no new one."""
+        if origin not in ("person", "harness", "summary"):
+            raise RetoldError(f"an origin is person, harness or summary, and not {origin!r}")
         content: list[Any] = [_part(part) for part in parts]
         with self.lock:
             self.add(e.Said(self.new_id(), content, origin=origin, steering=steering))
 
-    def text(self, text: str, citations: Iterable[str | Citation] = ()) -> None:
+    def text(self, text: str | None, citations: Iterable[str | Citation] = ()) -> None:
         """The model's prose, whole or a piece at a time. A citation may be just a URL."""
         with self.lock:
-            self._prose(Text(plain_text(text), _citations(citations) if citations else ()))
+            self._prose(Text(plain_text(text or ""), _citations(citations) if citations else ()))
 
-    def reasoning(self, text: str, signature: str | None = None) -> None:
+    def reasoning(self, text: str | None, signature: str | None = None) -> None:
         """The model's reasoning, whole or a piece at a time."""
         with self.lock:
             provider = self._thread.config.provider if self._thread.config else None
-            self._prose(Reasoning(plain_text(text), signature and plain_text(signature), provider))
+            self._prose(
+                Reasoning(plain_text(text or ""), signature and plain_text(signature), provider)
+            )
 
     def data(self, tool: str, payload: object) -> None:
         """A payload for the chat to show here. One that is no object is put under `value`."""
@@ -166,10 +170,11 @@ class Recorder(EventRecorder):
     def forbidden(self, calls: Iterable[Any] | None = None) -> list[Any]:
         """Those of a batch that the trifecta rule forbids: by default, of the calls now waiting."""
         with self.lock:
-            thread = self._thread
-            batch = [call.block for call in self._waiting()] if calls is None else list(calls)
+            thread, waiting = self._thread, self._waiting()
+            batch = [call.block for call in waiting] if calls is None else list(calls)
             blocks = [ToolCall("", call) if isinstance(call, str) else call for call in batch]
-            verdicts = forbids(thread.session.convo.taint, list(map(thread.profile, blocks)))
+            asked, beside = list(map(thread.profile, blocks)), [call.profile for call in waiting]
+            verdicts = forbids(thread.session.convo.taint, asked, beside)
         return [call for call, forbidden in zip(batch, verdicts, strict=True) if forbidden]
 
     def subagent(self, name: str | None = None, call: str | None = None) -> "Recorder":
@@ -178,7 +183,8 @@ class Recorder(EventRecorder):
             self._insist_open()
             if self._thread.run is self._inherited_run:
                 self.start_run()
-            parent, title = e.Parent(self._thread.session.meta.id, call), name and plain_text(name)
+            parent = e.Parent(self._thread.session.meta.id, call and plain_text(call))
+            title = name and plain_text(name)
             meta = e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC), parent=parent)
             child = Recorder(self.journal, meta, channel=self._channel)
             specs = self._thread.config.tool_specs if self._thread.config else ()
@@ -210,6 +216,8 @@ class Recorder(EventRecorder):
             self.add(e.Rewritten("summarising", drop=[m.id for m in convo[:cut]], insert=[insert]))
 
     def _prose(self, block: Text | Reasoning) -> None:
+        if not (block.text or (block.citations if isinstance(block, Text) else block.signature)):
+            return
         convo = self._thread.session.convo.messages
         last = convo[-1] if convo and self.open_run and convo[-1].run == self.open_run.id else None
         captured = last and last.attempt and last.id != self._by_hand
@@ -248,21 +256,25 @@ class Recorder(EventRecorder):
         return last if last and last.id == self._by_hand else None
 
     def _waiting(self) -> list[Call]:
-        """The calls of the model's latest message that have no result."""
+        """The calls of the model's latest message that have no result, and no prompt since."""
+        prompt = self._thread.run and self._thread.run.prompt
         for message in reversed(self._thread.session.convo.messages):
             if message.role == "assistant":
                 return [c for c in message.calls if not c.results and not c.block.server]
+            if prompt and message.id == prompt.id:
+                break
         return []
 
     def _captured_call(self, name: str, id: str | None, input: object) -> str | None:
-        if id:
-            calls = self._thread.calls.get(id)
-            return id if calls and not calls[0].results else None
-        free = [
-            call.block
-            for call in self._waiting()
-            if call.block.name == name and call.block.id not in self._running
-        ]
+        waiting = [call.block for call in self._waiting()]
+        if any(block.id == id for block in waiting):
+            return id
+        free = [block for block in waiting if block.name == name and block.id not in self._running]
+        if id and free:
+            from retold.providers.wire import MADE_UP
+
+            # Where the provider gave no id, the app and the log have each made one up.
+            free = [block for block in free if block.id.startswith(MADE_UP)]
         same = [block for block in free if block.input == input]
         return (same or free)[0].id if free else None
 

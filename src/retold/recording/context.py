@@ -1,5 +1,6 @@
 """The recorder of the `with` block that a thread or task is in."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,9 @@ from typing import TypeVar
 T = TypeVar("T")
 
 current: ContextVar[object] = ContextVar("retold_recorder", default=None)
+if hasattr(os, "register_at_fork"):
+    # As in a thread, requests in a forked worker are in no block until it enters one.
+    os.register_at_fork(after_in_child=lambda: current.set(None))
 
 
 @contextmanager

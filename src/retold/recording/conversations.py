@@ -69,7 +69,8 @@ class Conversation:
 def _last_words(messages: Sequence[Turn], response_id: str | None) -> list[Hashable]:
     """Keys to a conversation, the surest first: its last response's id, its answers, its last."""
     said = [(answer.gist, answer.cue or None) for answer in answers(messages)]
-    return list(filter(None, [response_id, said and hash(tuple(said)), said and hash(said[-1])]))
+    keys: list[Hashable] = [response_id] if response_id else []
+    return [*keys, hash(tuple(said)), hash(said[-1])] if said else keys
 
 
 class Router:
@@ -118,6 +119,13 @@ class Router:
                 found.exchange = exchange
                 self.began(found, exchange)
             return exchange
+
+    def cut_short(self) -> None:
+        """End the responses still on their way: whoever asked is gone."""
+        with self.lock:
+            for conversation in filter(None, (self.main, *self.awake)):
+                if conversation.exchange:
+                    conversation.exchange.finish()
 
     def began(self, conversation: Conversation, exchange: Exchange) -> None:
         if conversation is not self.main:

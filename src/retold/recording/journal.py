@@ -21,7 +21,7 @@ class Journal:
     __slots__ = ("fold", "lock", "secrets", "seq", "sink", "writing")
 
     def __init__(self, sink: Sink | None, fold: Fold | None = None, seq: int = 0) -> None:
-        self.sink = sink
+        self.sink = sink or _nowhere
         self.fold = fold or Fold()
         self.seq = seq
         self.lock = threading.RLock()
@@ -35,8 +35,14 @@ class Journal:
         event = replace(event, seq=seq, time=time, run=run, subagent=subagent)
         self.writing = True
         try:
-            if self.sink:
+            try:
                 self.sink(event)
+            except KeyboardInterrupt:
+                # Nobody knows if it was written. Twice is harmless: a reader skips the second.
+                self.sink(event)
+                self.seq = seq
+                self.fold.feed(event)
+                raise
             self.seq = seq
             self.fold.feed(event)
         finally:
@@ -46,6 +52,10 @@ class Journal:
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, MASK)
         return text
+
+
+def _nowhere(event: Event) -> None:
+    pass
 
 
 def new_uuid() -> str:

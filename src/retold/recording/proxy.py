@@ -17,7 +17,7 @@ from retold.client import SERVICES
 from retold.errors import RetoldError
 from retold.recording.capture import http_client
 from retold.recording.conversations import Router
-from retold.recording.tape import MAX_BODY, Answerer
+from retold.recording.tape import Answerer
 
 BASE_URLS = {service.base_variable: service.base for service in SERVICES.values()} | {
     # These have no default: they are redirected only where they are set.
@@ -25,6 +25,7 @@ BASE_URLS = {service.base_variable: service.base for service in SERVICES.values(
     "AZURE_OPENAI_ENDPOINT": "",
     "GOOGLE_VERTEX_BASE_URL": "",
 }
+MAX_REQUEST = 2**30
 ASIDE_HEADER = "retold-aside"
 _OF_ONE_HOP = frozenset(
     {
@@ -65,6 +66,9 @@ class Proxy:
     def __exit__(self, *exception: object) -> None:
         self._server.shutdown()
         self._server.server_close()
+        # Otherwise closing the client would look like the provider's fault.
+        if self.router:
+            self.router.cut_short()
         self.client.close()
 
     @property
@@ -115,8 +119,8 @@ class _Relay(BaseHTTPRequestHandler):
     server: _Server
 
     def handle(self) -> None:
-        # The program may hang up at any moment.
-        with suppress(OSError):
+        # The program may hang up at any moment, and its children may outlive the client.
+        with suppress(OSError, RuntimeError):
             super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -127,7 +131,7 @@ class _Relay(BaseHTTPRequestHandler):
         try:
             url, body = proxy.target(self.path), self._body()
         except (ValueError, httpx2.InvalidURL):
-            return self._refuse(400, f"the request is malformed, or over {MAX_BODY >> 20} MiB")
+            return self._refuse(400, f"the request is malformed, or over {MAX_REQUEST >> 20} MiB")
         if url is None or self.headers["host"] != proxy.host:
             return self._refuse(404, "use the base URL from the environment as it is")
         if self.headers.get("upgrade", "").lower() == "websocket":
@@ -155,10 +159,10 @@ class _Relay(BaseHTTPRequestHandler):
 
     def _body(self) -> bytes:
         if "chunked" not in self.headers.get("transfer-encoding", "").lower():
-            return self._read(int(self.headers.get("content-length", 0)), MAX_BODY)
+            return self._read(int(self.headers.get("content-length", 0)), MAX_REQUEST)
         body = bytearray()
         while size := int(self.rfile.readline(1024).partition(b";")[0], 16):
-            body += self._read(size, MAX_BODY - len(body))
+            body += self._read(size, MAX_REQUEST - len(body))
             self.rfile.readline(2)
         while self.rfile.readline(2**16).strip():
             pass

@@ -21,7 +21,7 @@ from retold.model.value import Value
 from retold.recording.patches import New, Patch, canonical, patch_between, patched
 
 MAX_BODY = 128 * 2**20
-"""Of one response, and of one request's patch. A line of the log must be able to hold them."""
+"""Of one request, one response, and the two compressed. A line of the log must hold them."""
 _BASES = 4
 
 
@@ -115,6 +115,8 @@ class Taper:
             patch = patch_between(body, ask.body)
             head = min(head, _encode(_Head(ask.endpoint, bodiless, base, patch)), key=len)
         data = zstandard.compress(b"\n".join([head, answer.body]))
+        if len(data) > MAX_BODY:
+            raise ValueError(f"they are over {MAX_BODY >> 20} MiB")
         return Exchanged(attempt, ask.fingerprint, b64encode(data).decode())
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from retold.errors import RetoldError
 from retold.formats.log import line_of, lock_path
+from retold.formats.source import MAX_LINE
 from retold.model.events import Event, RunEnded
 
 SYNC_SECONDS = 1.0
@@ -37,7 +38,7 @@ class Writer:
         self.path = path
         self._real = path.resolve()
         self._fd: int | None = None
-        self._size = 0
+        self._syncer = _syncer
         self._torn = self._new = False
         self._failure: OSError | None = None
         self._syncing = threading.Lock()
@@ -56,6 +57,10 @@ class Writer:
 
     def write(self, event: Event) -> None:
         line = line_of(event)
+        if self._syncer is not _syncer:
+            raise Busy(f"{self.path}: this log is the parent process's. Record to another file.")
+        if len(line) > MAX_LINE:
+            raise Unwritable(f"{self.path}: one event may be at most {MAX_LINE >> 20} MiB")
         try:
             if failure := self._failure:
                 self._failure = None
@@ -99,10 +104,10 @@ class Writer:
             if new:
                 opened.callback(target.unlink, missing_ok=True)
                 file.truncate(0)
-            self._size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, self._size - 1))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 1))
             self._torn = file.read(1) not in (b"", b"\n")
-            if not self._size:
+            if not size:
                 target.chmod(0o600)
             self._append(file.fileno(), line)
             if new:
@@ -115,17 +120,16 @@ class Writer:
     def _append(self, fd: int, line: bytes) -> None:
         if self._torn:
             line = b"\n" + line
+        done = 0
         try:
-            done = os.write(fd, line)
             while done < len(line):
                 done += os.write(fd, line[done:])
         except OSError:
-            try:
-                os.ftruncate(fd, self._size)
-            except OSError:
-                self._torn, self._size = True, os.fstat(fd).st_size
+            # Nobody was told of this line, so its start is taken back, or else closed off later.
+            torn, self._torn = self._torn, self._torn or done > 0
+            os.ftruncate(fd, os.fstat(fd).st_size - done)
+            self._torn = torn
             raise
-        self._size += done
         self._torn = False
 
     def _unwritable(self, error: OSError) -> Unwritable:
@@ -161,8 +165,7 @@ class _Syncer:
         self.grown.add(writer)
         if now:
             self._due.set()
-        # A forked worker has the object but not the thread.
-        if not (self._thread and self._thread.is_alive()):
+        if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="retold-sync", daemon=True)
             self._thread.start()
 
@@ -176,3 +179,13 @@ class _Syncer:
 
 
 _syncer = _Syncer()
+
+
+def _forked() -> None:
+    """A child has no syncing thread, and its copy of a writer would repeat the parent's numbers."""
+    global _syncer
+    _syncer = _Syncer()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)

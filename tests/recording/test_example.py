@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+from support import ROOT
+
+import retold
+
+
+def agent(*arguments):
+    return subprocess.check_output(
+        [sys.executable, ROOT / "examples/agent.py", *arguments], text=True
+    )
+
+
+def test_the_example_agent_denies_a_leak_and_goes_on_with_a_real_server(serve, log):
+    assert "arrives on Friday" in agent(log)
+    mock = serve()
+    assert agent(log, "Thanks", "--model", "m") == "You said: Thanks\n"
+    session = retold.read(log)
+    assert [call.status for call in session.calls()] == ["ok", "ok", "denied"]
+    assert len(mock.requests[0].messages) == len(session.convo.messages) == 10
