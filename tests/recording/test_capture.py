@@ -359,3 +359,12 @@ def test_a_call_without_an_id_is_joined_under_the_apps_own(http, serve):
         with rec.tool("lookup", id="the app's") as call:
             call.result("found")
     assert [call.status for call in rec.session.calls()] == ["ok"]
+
+
+def test_a_body_that_is_not_json_leaves_the_convo_alone():
+    http = retold.http_client(transport=httpx2.MockTransport(lambda request: httpx2.Response(400)))
+    with retold.Recorder() as rec:
+        rec.user("hi")
+        assert http.post("http://127.0.0.1/v1/responses", content="{torn").status_code == 400
+    assert texts(rec.session.convo.messages) == ["hi"]
+    assert ["no JSON object" in problem.message for problem in rec.session.problems] == [True]

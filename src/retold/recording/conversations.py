@@ -104,7 +104,9 @@ class Router:
         request: Request | Exception | None = None
         if asked.provider:
             try:
-                request = asked.provider.request(asked.ask.body or {}, asked.url)
+                if not isinstance(asked.ask.body, dict):
+                    raise Unreadable("its body is no JSON object, or is too large")
+                request = asked.provider.request(asked.ask.body, asked.url)
             except Exception as error:
                 request = error
         with self.lock:
