@@ -49,7 +49,7 @@ def test_each_fault_of_a_subject_costs_its_own_case_alone(bench):
         def agent(sample, cx):
             note(sample.id)
             print("noise")
-            cx.recorder.result(cx.recorder.call("lookup", {"id": sample.id}), "found")
+            cx.recorder.result(cx.recorder.call("lookup", {"id": sample.id}), "x" * 99999)
             match sample.id:
                 case "raises": raise KeyError("boom")
                 case "line": raise ValueError("bad quota on line 1429: rate limit")
@@ -128,7 +128,7 @@ def test_the_matrix_is_crossed_selected_and_seeded(bench):
     """)
     summary, cases = bench.run(
         *("-m", "local,gpt-5", "--axis", "t=0.5,hot", "--trials", 2, "--seed", 7),
-        *("--tag", "x", "--only", "e/?"),
+        *("--tag", "X", "--only", "e/?"),
     )
     assert counts(summary) == [4, 0, 0, 4]
     assert sorted(bench.notes) == sorted(
@@ -184,7 +184,7 @@ def test_a_killed_eval_resumes_with_nothing_lost_or_repeated(bench, how):
     bench.write("""
         def agent(sample, cx):
             if int(sample.id) >= 30 and not os.environ.get("GO_ON"):
-                note(f"stuck {os.getpid()}")
+                note(f"stuck {os.getpid()} {cx.scratch}")
                 time.sleep(600)
             note(sample.id)
             return "yes" if sample.id != "3" else "no"
@@ -197,7 +197,8 @@ def test_a_killed_eval_resumes_with_nothing_lost_or_repeated(bench, how):
             assert "another eval is writing" in bench.refused("--resume")
         finally:
             process.send_signal(getattr(signal, how))
-    until(lambda: gone(int(bench.notes[-1].split()[1])))
+    _, worker, scratch = bench.notes[-1].split(maxsplit=2)
+    until(lambda: gone(int(worker)) and not os.path.lexists(scratch))
     with lines.open("ab") as file:
         file.write(b'{"result":{"case":{"num')
     assert "30 not run" in cli("report", bench.out).stdout

@@ -185,7 +185,7 @@ def _progress_line(state: "Progress", seconds: float, live: bool) -> str:
         f"{done:,}/{state.planned:,} cases",
         *(f"{count:,} {name}" for name, count in figures.items() if count),
         *[dollars(state.cost_usd)] * bool(state.cost_usd),
-        duration(seconds),
+        duration(1000 * seconds),
     ]
     bar = ("━" * (20 * done // state.planned)).ljust(20, "┄")
     line = " · ".join(parts)

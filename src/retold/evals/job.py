@@ -96,9 +96,8 @@ class Job:
         spool.finish(record := encoded(spool.lines, attempt.returned_json))
         transcript = transcript_of(attempt.record, attempt.session)
         # The subject may have changed its copy of the sample.
-        result, judged = self._graded(
-            _result(case, transcript), decode_sample(task.sample), transcript
-        )
+        sample = decode_sample(task.sample)
+        result, judged = self._graded(_result(case, transcript), sample, transcript)
         if judged:
             record = encoded(spool.lines, attempt.returned_json, judged)
         return outcome_of(result, record, _retry(transcript, attempt.raised))

@@ -109,13 +109,18 @@ def _checked(given: Any) -> Sample:
 
 
 def _selected(eval: str, sample: Sample, only: Sequence[str], tags: Sequence[str]) -> bool:
-    if tags and not set(tags).intersection(sample.tags):
+    if tags and not _folded(tags) & _folded(sample.tags):
         return False
     return not only or any(
         name == pattern or fnmatchcase(name, pattern)
         for name in (eval, sample.id, f"{eval}/{sample.id}")
         for pattern in only
     )
+
+
+def _folded(tags: Sequence[str]) -> set[str]:
+    """A sheet's tags are typed by hand."""
+    return {tag.strip().casefold() for tag in tags}
 
 
 def _code_digest(eval: Eval, file: Path | None) -> str:

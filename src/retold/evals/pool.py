@@ -43,6 +43,7 @@ class _Pool:
         self.selector = selectors.DefaultSelector()
         self.pace = 0.0
         """About how many seconds a case takes; 0 until that is known."""
+        self.timed = 0
         self.outcomes: list[Outcome] = []
 
     def dispatch(self) -> bool:
@@ -88,7 +89,9 @@ class _Pool:
     def _wants_worker(self, now: float) -> bool:
         if len(self.workers) >= int(self.schedule.width):
             return False
-        stuck = any(worker.tasks and now - worker.since > _TICK for worker in self.workers)
+        # Among quick cases, a short stall is only a busy machine.
+        patience = min(1.0, _TICK + self.timed * _QUICK)
+        stuck = any(worker.tasks and now - worker.since > patience for worker in self.workers)
         return len(self.workers) < cores() or stuck or self.pace > _QUICK
 
     def _read(self, worker: Worker) -> bool:
@@ -97,8 +100,9 @@ class _Pool:
             return False
         # A worker's first case pays for imports, and says little about the others.
         if answers and warm:
-            took = (worker.since - began) / len(answers)
-            self.pace = max(1e-5, (3 * self.pace + took) / 4 if self.pace else took)
+            took, recent = worker.since - began, min(self.timed, _LARGEST_BATCH)
+            self.pace = max(1e-5, (self.pace * recent + took) / (recent + len(answers)))
+            self.timed += len(answers)
         self.outcomes += [self.schedule.settle(*answer, worker.since) for answer in answers]
         if worker.idle and worker.tasks:
             self.schedule.give_back(worker.tasks)

@@ -1,5 +1,10 @@
-"""A scratch file in which a worker notes what its case has done, for when it is killed."""
+"""A scratch file in which a worker notes what its case has done, for when it is killed.
 
+It is mapped into memory, so a note costs no system call and still outlives the process. It starts
+with the length of what has been written whole; then come the case's number, events and record.
+"""
+
+import mmap
 import os
 import shutil
 from pathlib import Path
@@ -7,8 +12,8 @@ from pathlib import Path
 from retold.formats.log import line_of
 from retold.model.events import Event
 
-_CASE, _RECORD = b"\n\0case %d\n", b"\0record "
-_ROOM = 2**20
+_HEAD = 8
+_RECORD = b"record "
 
 
 class Spool:
@@ -17,32 +22,47 @@ class Spool:
         """Where a case may keep files of its own."""
         self.lines: list[bytes] = []
         """The events of the current case."""
-        self._file = path.open("wb", buffering=0)
-        self._size = 0
+        self._file = path.open("w+b")
+        self._map = self._mapped(2**16)
+        self._end = _HEAD
 
     def begin(self, number: int) -> None:
-        if self._size > _ROOM:
-            self._size = self._file.seek(self._file.truncate(0))
         if os.access(self.folder, os.F_OK):
             # Moved first, since the last case may have left something that cannot be deleted.
             old = self.folder.rename(self.folder.with_suffix(f".{os.urandom(4).hex()}"))
             shutil.rmtree(old, ignore_errors=True)
-        self.lines = []
-        self._file.write(_CASE % number)
+        self.lines, self._end = [], _HEAD
+        self._map[:_HEAD] = bytes(_HEAD)
+        self._write(b"%d\n" % number)
 
     def event(self, event: Event) -> None:
         self.lines.append(line := line_of(event))
-        self._file.write(line)
+        self._write(line)
 
     def finish(self, record: bytes) -> None:
         """The subject is done, and the scorers are next."""
-        self._size += 2 * self._file.write(_RECORD + record + b"\n")
+        self._write(_RECORD + record + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        end = self._end + len(data)
+        if end > len(self._map):
+            self._map.close()
+            self._map = self._mapped(2 * end)
+        self._map[self._end : end] = data
+        self._map[:_HEAD] = end.to_bytes(_HEAD)
+        self._end = end
+
+    def _mapped(self, size: int) -> mmap.mmap:
+        self._file.truncate(size)
+        return mmap.mmap(self._file.fileno(), size)
 
 
 def spooled(path: Path, number: int) -> tuple[list[bytes], bytes | None]:
     """A case's events so far, and its whole record if the subject had finished."""
-    _, found, rest = path.read_bytes().rpartition(_CASE % number)
-    lines = rest.split(b"\n")[:-1] if found else []
+    data = path.read_bytes()
+    whose, *lines = data[_HEAD : int.from_bytes(data[:_HEAD])].removesuffix(b"\n").split(b"\n")
+    if whose != b"%d" % number:
+        return [], None
     if lines and lines[-1].startswith(_RECORD):
         return lines[:-1], lines[-1].removeprefix(_RECORD)
     return lines, None

@@ -4,8 +4,10 @@ It is sent batches of tasks over a socket. It answers each task with an outcome,
 empty frame when it is idle; whatever is then left of the batch was not started.
 """
 
+import gc
 import os
 import queue
+import shutil
 import signal
 import socket
 import stat
@@ -29,6 +31,8 @@ FORKS = sys.platform == "linux"
 """A fork starts at once and can run any function, but only on Linux is it safe."""
 _LONGEST_BATCH = 0.1
 """Seconds. Cases that turn out slow go back, to be shared among the workers."""
+
+_Batches = queue.SimpleQueue[list[Task]]
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
@@ -165,11 +169,20 @@ def _serve(job: Job, channel: socket.socket, path: Path) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
+    # Collecting what a fork inherited would copy every page of it.
+    gc.freeze()
     collect_rarely()
     channel.settimeout(None)
-    batches: queue.SimpleQueue[list[Task]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel, batches), daemon=True).start()
-    spool = Spool(path)
+    batches = _Batches()
+    listener = threading.Thread(target=_listen, args=(channel, batches, path.parent), daemon=True)
+    listener.start()
+    with suppress(ConnectionError):
+        _answer(job, channel, batches, Spool(path))
+    listener.join()
+    sys.exit(1)
+
+
+def _answer(job: Job, channel: socket.socket, batches: _Batches, spool: Spool) -> None:
     while True:
         channel.sendall(_frame(b""))
         batch = batches.get()
@@ -181,11 +194,12 @@ def _serve(job: Job, channel: socket.socket, path: Path) -> NoReturn:
                 break
 
 
-def _listen(channel: socket.socket, batches: "queue.SimpleQueue[list[Task]]") -> None:
+def _listen(channel: socket.socket, batches: _Batches, scratch: Path) -> None:
     """In a thread, so that a worker notices the runner's death even while a case hangs."""
     try:
-        with channel.makefile("rb") as incoming:
+        with suppress(ConnectionError), channel.makefile("rb") as incoming:
             while size := int.from_bytes(incoming.read(8)):
                 batches.put(_decode_batch(incoming.read(size)))
     finally:
+        shutil.rmtree(scratch, ignore_errors=True)
         _kill_tree(os.getpid())

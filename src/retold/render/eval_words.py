@@ -23,13 +23,6 @@ def interval(variant: VariantSummary) -> str:
     return " to ".join(map(percent, variant.interval or ()))
 
 
-def rate(variant: VariantSummary) -> str:
-    """With its interval, and the count of N/A cases that it leaves out."""
-    notes = [interval(variant), f"{variant.na:,} n/a" * bool(variant.na)]
-    beside = "; ".join(filter(None, notes))
-    return percent(variant.pass_rate) + f" ({beside})" * bool(beside)
-
-
 def counts(of: Counts) -> str:
     unrun = f" ({of.not_run:,} not run)" * bool(of.not_run)
     parts = [f"{of.passed:,} passed", f"{of.failed:,} failed"]
