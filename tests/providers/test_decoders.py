@@ -295,6 +295,17 @@ def test_responses_items_overlap_and_some_are_never_done():
     assert session.attempts[0].stop == "max_output_tokens"
 
 
+def test_a_responses_call_that_has_only_its_call_id():
+    item = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    data = sse(
+        {"type": "response.output_item.added", "item": item | {"arguments": ""}},
+        {"type": "response.function_call_arguments.delta", "item_id": "c", "delta": "{}"},
+        {"type": "response.output_item.done", "item": item},
+        {"type": "response.completed", "response": {"output": [item]}},
+    )
+    assert calls(decoded("responses", data)[0]) == [("f", {})]
+
+
 def test_responses_from_a_server_that_numbers_no_items():
     chunks = streamed("responses", BUSY)
     events = [

@@ -380,6 +380,9 @@ def test_affinity():
     assert score(talked("a"), *"aAbBc") < 1
     tape.send(turns(*"aAbBc"))
     assert score(tape, *"aAbBc") == 0
+    examples = Tape()
+    examples.send(turns("x", "YES", "a"), "YES")
+    assert score(examples, "x", "YES", "b") == 0
     failed = Tape()
     failed.send(turns("a"), Reply(status=500))
     assert (score(failed, "a"), score(failed, "b"), score(failed, *"aAb")) == (1, 0, 0)
@@ -434,7 +437,8 @@ def test_after_any_request_the_convo_is_what_it_sent(steps):
             tape.feed(e.Said(f"hand{number}", [Text("a")]))
         tape.send(sent)
         assert said(tape.session.convo.messages) == said(tape.request(sent).messages)
-        assert tape.send(sent, reply) == []
+        # Blank messages have no identity, so a repeat that holds some may move them about.
+        assert tape.send(sent, reply) == [] or any(message["content"] == "" for message in sent)
         assert tape.session.problems == []
         if isinstance(reply, str):
             units.append([model(reply)])

@@ -101,4 +101,4 @@ def _told(messages: list[e.Said]) -> Iterator[e.Event]:
             yield e.Said(
                 said.id, said.content, said.role, said.origin, steering=steering and person
             )
-        steering = said.origin == "tool" or (steering and said.role != "assistant")
+        steering = said.origin == "tool" or (steering and said.origin == "person")

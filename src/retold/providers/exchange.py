@@ -74,8 +74,10 @@ def affinity(thread: Thread, request: Request) -> float:
     same = sum(slot.place is not None and slot.message is convo[slot.place] for slot in slots)
     foreign = sum(slot.place is None and slot.message.role == "assistant" for slot in slots)
     score = same / (sum(not _failed(message) for message in convo) + foreign or 1)
-    # With no answer in common, only a retry continues it.
-    return min(score, 1.0) if ours or (score >= 1 and same == len(slots)) else 0.0
+    kept = (convo[slot.place] for slot in slots if slot.place is not None)
+    # With none of its own answers in common, as with shared examples, only a retry continues it.
+    shared = ours and any(m.origin == "model" and m.standing != "inherited" for m in kept)
+    return min(score, 1.0) if shared or (score >= 1 and same == len(slots)) else 0.0
 
 
 def _marks(messages: Sequence[Turn]) -> set[Hashable]:
@@ -229,7 +231,7 @@ class _Plan:
             role, origin = message.role, message.origin
             yield e.Said(id, message.content, role, origin, standing, steering and person)
             # Several messages that a person sends at once start one run.
-            steering = role != "assistant" and (steering or person) and at >= prompt
+            steering = person and at >= prompt
 
     def _is_live(self, results: Message | e.Said) -> bool:
         """Whether they answer calls of the run that is going on, and not of one that ended."""

@@ -205,6 +205,19 @@ def _is_silent(message: Turn) -> bool:
     return not (any(_said([message])) if message.role == "assistant" else _names(message))
 
 
+Claim = tuple[int | None, Said]
+"""A piece of a new message, and the old message that it belongs to."""
+
+
+def _without_copies(claims: list[Claim], had: Counter[str]) -> Iterator[Claim]:
+    """Leave out as many silent messages of each role as the convo has there already."""
+    for place, piece in claims:
+        if had[piece.role] and _is_silent(piece):
+            had[piece.role] -= 1
+        else:
+            yield place, piece
+
+
 class _Gap:
     def __init__(
         self, old: Sequence[Message], places: range, given: Sequence[Said], fresh: int | None
@@ -231,11 +244,10 @@ class _Gap:
         # What says nothing stays as long as the message before it does.
         ends = [self.places.start - 1, *(place for place in claimed if place is not None)]
         silent = {end: list(self._silent_from(end + 1, claimed)) for end in ends}
-        if any(silent.values()):
-            # The request's copies of those come before any answer that is new.
-            given = answers([piece for _, piece in claims])
-            end = given[0].start if given else len(claims)
-            claims[:end] = [claim for claim in claims[:end] if not _is_silent(claim[1])]
+        had = Counter[str](slot.message.role for slots in silent.values() for slot in slots)
+        # The fold adds what a person says among results to those, blank or not.
+        had["user"] += sum(not _name(b) for end in ends[1:] for b in self.old[end].content)
+        claims = list(_without_copies(claims, had))
         yield from silent.pop(self.places.start - 1)
         for place, group in groupby(claims, lambda claim: claim[0]):
             pieces = [piece for _, piece in group]
@@ -259,8 +271,7 @@ class _Gap:
             return Slot(place, was)
         return Slot(place, Said(was.id, content, was.role, was.origin))
 
-    def _claims(self) -> Iterator[tuple[int | None, Said]]:
-        """The new messages in pieces, each with the old message that it belongs to."""
+    def _claims(self) -> Iterator[Claim]:
         reworded = self._reworded()
         for message in self.given:
             if (place := reworded.get(message.id, -1)) >= self.floor:

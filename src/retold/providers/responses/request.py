@@ -183,7 +183,7 @@ def write(messages: list[Said]) -> list[Json]:
             else:
                 parts.append(_written_part(block))
         if parts:
-            items.append({"role": message.role, "content": parts})
+            items.append({"type": "message", "role": message.role, "content": parts})
     return items
 
 
@@ -215,7 +215,7 @@ def _answer(blocks: list[Block]) -> Iterator[Json]:
 def _written_prose(prose: list[Text], linked: bool) -> Json:
     text, mine = "".join(block.text for block in prose), own(prose[0], NAME)
     if not (linked and "id" in mine):
-        return {"role": "assistant", "content": text} | rest(mine, "id")
+        return {"type": "message", "role": "assistant", "content": text} | rest(mine, "id")
     content = [{"type": "output_text", "text": text, "annotations": []}]
     return {
         "type": "message",

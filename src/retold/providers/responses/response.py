@@ -76,7 +76,7 @@ class ResponsesDecoder(Decoder):
             if (item, 0) in self.places:
                 self.pieces[self.places[item, 0]].append("" + chunk.delta)
         elif chunk.item:
-            item = chunk.item.get("id") if item is None else item
+            item = _id(chunk.item) if item is None else item
             if kind == "response.output_item.added":
                 self._begin(item, chunk.item)
             else:
@@ -104,7 +104,7 @@ class ResponsesDecoder(Decoder):
             self.write(key, text, blank)
 
     def _begin(self, key: Hashable, item: Json) -> None:
-        self._keys[item.get("id")] = key
+        self._keys[_id(item)] = key
         if item.get("type") == "message":
             extra = kept(NAME, item, "type", "role", "content", "status")
             self._blanks[key] = Text("", extra=extra)
@@ -116,7 +116,7 @@ class ResponsesDecoder(Decoder):
     def _complete(self, item: Hashable, given: Json) -> None:
         if item not in self._done:
             self._done.add(item)
-            self._keys[given.get("id")] = item
+            self._keys[_id(given)] = item
             for part, block in enumerate(read_item(given)):
                 self._reconcile((item, part), block)
 
@@ -149,7 +149,7 @@ class ResponsesDecoder(Decoder):
     def _end_with(self, response: Chunk, status: str | None) -> None:
         output = response.output or []
         for index, item in enumerate(output):
-            self._complete(self._keys.get(item.get("id") or index, index), item)
+            self._complete(self._keys.get(_id(item) or index, index), item)
         usage = read_usage(response.usage, "input", "output") if response.usage else None
         searches = [
             item.get("action") or {} for item in output if item["type"] == "web_search_call"
@@ -164,3 +164,8 @@ class ResponsesDecoder(Decoder):
         if status in ("queued", "in_progress"):
             message = "the response is made in the background, so its answer is not recorded"
             self.out.append(e.Problem("missing", message))
+
+
+def _id(item: Json) -> Any:
+    """llama.cpp gives a call no id but its `call_id`."""
+    return item.get("id") or item.get("call_id")
