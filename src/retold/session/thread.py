@@ -182,7 +182,8 @@ class Thread:
         run.data.append(Datum(event.tool, event.payload, message.id, len(message.content), length))
 
     def on_rewrite(self, event: e.Rewritten) -> None:
-        self.reply = None
+        if event.back_to is not None or event.drop or event.insert:
+            self.reply = None
         for fault in rewrite(self, event):
             self._complain(fault)
 
