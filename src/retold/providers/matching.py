@@ -195,6 +195,12 @@ def _told(blocks: list[Block]) -> list[Hashable]:
     return [(type(block) is ToolResult and block.call, _says(block)) for block in blocks]
 
 
+def _identities(blocks: list[Block]) -> tuple[set[int], list[int]]:
+    """Results may come in any order, and nothing else may."""
+    results = {id(block) for block in blocks if type(block) is ToolResult}
+    return results, [id(block) for block in blocks if id(block) not in results and _name(block)]
+
+
 def _names(message: Turn) -> list[Hashable]:
     blocks = () if message.role == "assistant" else message.content
     return [name for block in blocks if (name := _name(block))]
@@ -266,8 +272,7 @@ class _Gap:
 
     def _slot(self, place: int, content: list[Block]) -> Slot:
         was = self.old[place]
-        said = {id(block) for block in was.content if _name(block)}
-        if said == {id(block) for block in content if _name(block)}:
+        if _identities(was.content) == _identities(content):
             return Slot(place, was)
         return Slot(place, Said(was.id, content, was.role, was.origin))
 
