@@ -101,6 +101,7 @@ class Exchange:
         if self.decoder:
             try:
                 events = self.decoder.close(failure)
+                self.recorder.last_failure = self.decoder.failure
             except Exception as fault:
                 events = self._give_up(fault)
             self._record(events)

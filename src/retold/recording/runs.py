@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
@@ -18,6 +18,9 @@ from retold.recording.journal import Journal, new_uuid
 from retold.recording.plain import plain_text
 from retold.session.session import Run, Session
 from retold.session.thread import Thread
+
+if TYPE_CHECKING:
+    from retold.providers.failures import Failure
 
 _COMPLETED = e.RunEnded("completed")
 
@@ -34,6 +37,8 @@ class EventRecorder:
         """How to end each open stream or subagent, given whether this recorder closes cleanly."""
         self.router: object = None
         """What capture keeps between this recorder's requests."""
+        self.last_failure: Failure | None = None
+        """How the latest captured request failed, if it did."""
         self._subagent = subagent
         self._channel = plain_text(channel)
         self.open_run: Run | None = None
