@@ -14,7 +14,10 @@ import click
 from retold.cli.output import BAD_INPUT, warn
 from retold.errors import RetoldError
 
-COMMANDS = ("show", "export", "score")
+COMMANDS = (
+    *("show", "export", "score", "ls", "search", "usage", "archive", "doctor"),
+    *("record", "eval", "report", "compare", "serve"),
+)
 """Each is the function of that name in the module of that name."""
 
 
