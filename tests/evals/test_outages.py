@@ -29,7 +29,7 @@ AGENT = """
 FAILURES = {
     "429": Reply(status=429, error="rate_limit_error", headers={"retry-after": "1"}),
     "500": Reply(status=500, error="api_error"),
-    "swallowed": Reply(status=500, error="api_error"),
+    "swallowed": Reply(status=500, error="api_error", headers={"retry-after": "1"}),
     "401": Reply(status=401, error="authentication_error"),
     "400": Reply(status=400, error="invalid_request_error"),
 }
@@ -54,7 +54,7 @@ def test_outages_are_retried_and_never_held_against_the_subject(bench):
             "401": ("na", 1),
             **dict.fromkeys(("429", "500", "swallowed"), ("na", 2)),
         }
-        assert asked["429"][1] - asked["429"][0] >= 1
+        assert all(asked[id][1] - asked[id][0] >= 1 for id in ("429", "swallowed"))
         assert summary["pass_rate"] == 0.5
 
         patience[0] = 3

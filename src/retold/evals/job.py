@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property, wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -22,11 +22,13 @@ from retold.model.blocks import Text
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Value
-from retold.recording.faults import failure_of
 from retold.recording.plain import plain
 from retold.scoring.judge import judge_log
 from retold.scoring.score import Score, Scorer, grade, verdict
 from retold.session.fold import fold
+
+if TYPE_CHECKING:
+    from retold.providers.failures import Failure
 
 _encode = msgspec.json.Encoder().encode
 _KEYS_OR_BILLING = re.compile(
@@ -100,7 +102,7 @@ class Job:
         result, judged = self._graded(_result(case, transcript), sample, transcript)
         if judged:
             record = encoded(spool.lines, attempt.returned_json, judged)
-        return outcome_of(result, record, _retry(transcript, attempt.raised))
+        return outcome_of(result, record, _retry(transcript, attempt.failure))
 
     def killed(self, task: Task, events: list[bytes], record: bytes | None, cause: str) -> Outcome:
         """For a case whose worker is gone. It runs in the runner, so no user's code may."""
@@ -176,10 +178,9 @@ def _result(case: Case, transcript: Transcript) -> Result:
     )
 
 
-def _retry(transcript: Transcript, raised: BaseException | None) -> Retry | None:
+def _retry(transcript: Transcript, failure: "Failure | None") -> Retry | None:
     if not transcript.errored_infra():
         return None
-    failure = failure_of(raised) if raised else None
     if failure and (failure.status or failure.retry_after or not failure.retryable):
         throttled = failure.status in (429, 503, 529)
         return Retry(failure.retry_after, throttled) if failure.retryable else None

@@ -4,12 +4,11 @@ import inspect
 import math
 import os
 import traceback
-from contextlib import closing
 from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +23,7 @@ from retold.model import atif
 from retold.model import events as e
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.recording.faults import InfraError, describe, ending
+from retold.recording.faults import InfraError, describe, ending, failure_of
 from retold.recording.journal import Sink, new_uuid
 from retold.recording.plain import plain
 from retold.recording.recorder import Recorder
@@ -32,6 +31,8 @@ from retold.session.session import Session
 
 if TYPE_CHECKING:
     import asyncio
+
+    from retold.providers.failures import Failure
 
 _NOT_OWN = ("site-packages", str(Path(os.__file__).parent), str(Path(__file__).parents[1]))
 _decode_transcript = msgspec.json.Decoder(Transcript).decode
@@ -41,7 +42,8 @@ class Attempt(NamedTuple):
     record: Record
     session: Session
     returned_json: bytes | None
-    raised: BaseException | None
+    failure: "Failure | None"
+    """The failed request or `InfraError` that it ended in, where that is known."""
 
 
 class CaseRecorder(Recorder):
@@ -51,12 +53,11 @@ class CaseRecorder(Recorder):
         super().__init__(sink, e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC)))
         self._unsaid: str | None = None
 
-    def __enter__(self) -> Self:
+    def close(self, error: BaseException | e.RunEnded | None = None) -> None:
         """The subject may write `with cx.recorder:`, but the case alone ends the recording."""
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def end_case(self) -> None:
+        super().close()
 
     def begin_turn(self, prompt: str) -> None:
         self.start_run()
@@ -91,8 +92,8 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
     cx = Context(
         recorder, variant.model, dict(variant.params), case.trial, case.seed, [], spool.folder
     )
-    returned, saved, error = None, None, None
-    with closing(recorder), recorder.capturing():
+    returned, saved, failure = None, None, None
+    with recorder.capturing():
         try:
             if eval.multi_turn or eval.user:
                 returned = _converse(eval, sample, cx, recorder)
@@ -102,11 +103,14 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
                 returned, saved = _saved(returned)
         except BaseException as raised:
             # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
-            returned, error = None, raised
+            returned, failure = None, failure_of(raised)
             recorder.say_prompt()
             recorder.end_run(_failure(raised, recorder.outage()))
+    recorder.end_case()
     session = recorder.session
-    return Attempt(Record(session.events, returned), session, saved, error)
+    return Attempt(
+        Record(session.events, returned), session, saved, failure or recorder.last_failure
+    )
 
 
 def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
