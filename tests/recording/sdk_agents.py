@@ -6,6 +6,7 @@ Run as a program, it holds every such conversation at once, with the SDKs' own H
 import asyncio
 import inspect
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -139,6 +140,8 @@ def ask_pydantic_ai(http=None):
 
 
 if __name__ == "__main__":
+    # An SDK closes a dropped async client on whichever loop is running, and asyncio logs that.
+    logging.getLogger("asyncio").disabled = True
     with ThreadPoolExecutor(len(WAYS)) as pool:
         answers = list(pool.map(lambda way: ask(*way), WAYS))
     print(json.dumps([*answers, ask_pydantic_ai()]))
