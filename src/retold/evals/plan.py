@@ -68,6 +68,7 @@ def cases_of(plans: Sequence[Plan]) -> Iterator[tuple[Case, bytes]]:
 def _plan(eval: Eval, only: Sequence[str], tags: Sequence[str], file: Path | None) -> Plan:
     samples: dict[str, bytes] = {}
     places: dict[str, int] = {}
+    digest = sha256()
     for place, given in enumerate(eval.samples, 1):
         try:
             sample = _checked(given)
@@ -79,13 +80,14 @@ def _plan(eval: Eval, only: Sequence[str], tags: Sequence[str], file: Path | Non
             )
         if _selected(eval.name, sample, only, tags):
             samples[sample.id] = _encode(sample)
+            digest.update(samples[sample.id])
     variants = [
         Variant(eval.name, model, dict(zip(eval.axes, values, strict=True)))
         for model in list[Any](eval.models) or [None]
         for values in product(*eval.axes.values())
     ]
     checks = list(map(label_of, eval.scorers))
-    digests = sha256(b"\n".join(samples.values())).hexdigest(), _code_digest(eval, file)
+    digests = digest.hexdigest(), _code_digest(eval, file)
     planned = Planned(eval.name, checks, variants, len(samples), eval.trials, eval.seed, *digests)
     return Plan(planned, samples)
 

@@ -62,12 +62,12 @@ def _begin(folder: Path, plans: Sequence[Plan]) -> None:
                 f"{folder} already holds {name}. Add --resume to go on with a saved eval, "
                 "or choose another folder."
             )
-    lines = [
-        SampleLine(plan.planned.name, msgspec.Raw(sample))
-        for plan in plans
-        for sample in plan.samples.values()
-    ]
-    write_private(folder / SAMPLES, msgspec.json.Encoder().encode_lines(lines))
+    lines, encoder = bytearray(), msgspec.json.Encoder()
+    for plan in plans:
+        for sample in plan.samples.values():
+            encoder.encode_into(SampleLine(plan.planned.name, msgspec.Raw(sample)), lines, -1)
+            lines += b"\n"
+    write_private(folder / SAMPLES, bytes(lines))
     write_private(folder / CASES, b"")
 
 
