@@ -211,6 +211,8 @@ def finite(metrics: dict[str, float]) -> dict[str, float]:
 def _usage(totals: atif.FinalMetrics, steps: list[atif.Step]) -> FlatUsage:
     """The stated totals, and the sum over the steps for each one that is not stated."""
     metrics = [step.metrics for step in steps if step.metrics]
+    if not metrics and totals == atif.FinalMetrics(total_steps=totals.total_steps):
+        return _NO_USAGE
 
     def total(stated: Any, parts: Iterable[Any]) -> Any:
         return max(0, sum(filter(None, parts)) if stated is None else stated)

@@ -1,8 +1,11 @@
 """A history as ATIF steps that are valid whatever the source was like."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from retold.model import atif
 from retold.model.blocks import Block, Media, Reasoning, Text, ToolResult, text_of
@@ -27,9 +30,8 @@ def steps(
         if message.origin == "summary" and boundary:
             boundary.observation = atif.Observation([atif.Result(content=message.text)])
         elif message.origin == "model":
-            made.append(_agent_step(message, refs, price))
-            joined.update([id(result) for call in message.calls for result in call.results])
-        else:
+            made.append(_agent_step(message, refs, price, joined))
+        elif message.origin != "tool" or not joined.issuperset(map(id, message.content)):
             _add_input(made, message, joined)
         if message.standing == "inherited" and made:
             made[-1].is_copied_context = True
@@ -40,28 +42,37 @@ def steps(
 
 
 def tool_call(call: Call) -> atif.ToolCall:
-    block, noted = call.block, {}
-    arguments = block.arguments
-    if not isinstance(arguments, dict):
+    block = call.block
+    made, noted = atif.ToolCall(block.id, block.name, block.arguments), Json()
+    if not isinstance(block.arguments, dict):
         # ATIF demands an object. The note lets a reader undo the wrapping.
-        arguments, noted = {"input": block.input}, {"wrapped": True}
-    if call.profile.kind != infer(block.name, None).kind:
-        noted["kind"] = call.profile.kind  # type: ignore[assignment]
-    return atif.ToolCall(
-        block.id, block.name, arguments, _extra(_kept(block.extra).get("extra"), noted)
-    )
+        made.arguments, noted["wrapped"] = {"input": block.input}, True
+    if call.profile.kind != _kind_by_name(block.name):
+        noted["kind"] = call.profile.kind
+    if noted or block.extra:
+        made.extra = _extra(_kept(block.extra).get("extra"), noted)
+    return made
 
 
-def _agent_step(message: Message, refs: Refs, price: Pricer) -> atif.Step:
+@lru_cache(maxsize=1024)
+def _kind_by_name(name: str) -> str:
+    return infer(name, None).kind
+
+
+def _agent_step(message: Message, refs: Refs, price: Pricer, joined: set[int]) -> atif.Step:
     step = atif.Step(0, "agent", _content(message.content, ""), _timestamp(message.time))
-    thoughts = [block.text for block in message.content if type(block) is Reasoning and block.text]
-    if thoughts:
-        step.reasoning_content = "\n\n".join(thoughts)
+    for block in message.content:
+        if type(block) is Reasoning and block.text:
+            before = step.reasoning_content
+            step.reasoning_content = f"{before}\n\n{block.text}" if before else block.text
     if message.config:
         step.model_name, step.reasoning_effort = message.config.model, message.config.effort
     if message.calls:
-        step.tool_calls = [tool_call(call) for call in message.calls]
-        results = [result for call in message.calls for result in _results(call, refs)]
+        step.tool_calls, results = [], []
+        for call in message.calls:
+            step.tool_calls.append(tool_call(call))
+            results += _results(call, refs)
+            joined.update(map(id, call.results))
         step.observation = atif.Observation(results) if results else None
     if attempt := message.attempt:
         step.model_name = attempt.model or step.model_name
@@ -144,8 +155,8 @@ def _restore(step: atif.Step, kept: Json) -> None:
             setattr(step.metrics, name, value)
 
 
-def _content(blocks: Iterable[Block], between: str) -> atif.Content:
-    if not any(type(block) is Media for block in blocks):
+def _content(blocks: Sequence[Block], between: str) -> atif.Content:
+    if Media not in map(type, blocks):
         return text_of(blocks, between)
     parts: list[atif.ContentPart] = []
     for block in blocks:
@@ -178,4 +189,6 @@ def _extra(kept: Json | None, noted: dict[str, Any]) -> Json | None:
 
 
 def _timestamp(time: datetime | None) -> str | None:
-    return time.isoformat() if time else None
+    # Several times as fast as `isoformat`.
+    text: str | None = msgspec.to_builtins(time)
+    return text

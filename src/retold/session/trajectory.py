@@ -19,12 +19,14 @@ from retold.session.session import Run, Session, Span
 from retold.session.spend import Spend, spend
 from retold.session.steps import Refs, steps, tool_call
 
+_NO_CONFIG = Config()
+
 
 def transcript(span: Span) -> Transcript:
     runs = _runs(span)
-    result = Transcript(trajectory=trajectory(span))
+    result = Transcript(trajectory=(document := trajectory(span)))
     first_token = runs[0].ms_until(runs[0].first_token_at) if runs else None
-    result.timing = Timing(_duration_ms(span) or 0, first_token)
+    result.timing = Timing(atif.marker(document.extra)["duration_ms"] or 0, first_token)
     for run in runs:
         if run.end:
             result.files |= run.end.files
@@ -33,7 +35,7 @@ def transcript(span: Span) -> Transcript:
     if runs and runs[-1].error is not None:
         result.error, result.error_kind = runs[-1].error, runs[-1].error_kind
     answer = next((m for m in reversed(_standing(span)) if m.origin == "model"), None)
-    if answer and any(type(block) is Media for block in answer.content):
+    if answer and Media in map(type, answer.content):
         result.output = [_part(b) for b in answer.content if isinstance(b, Text | Media)]
     return result
 
@@ -55,7 +57,7 @@ def _trajectory(span: Span) -> tuple[atif.Trajectory, Spend]:
             refs[subagent.meta.parent.call].append(atif.Ref(child.trajectory_id))
 
     standing = _standing(span)
-    config = next((message.config for message in standing if message.config), Config())
+    config = next((message.config for message in standing if message.config), _NO_CONFIG)
     made = steps(standing, span.rewrites, refs, pricer())
     if config.system_prompt:
         made.insert(
@@ -94,40 +96,40 @@ def _standing(span: Span) -> list[Message]:
 
 
 def _marker(span: Span, standing: list[Message], spent: Spend) -> Json:
-    shown = {id(message) for message in standing}
-    turns = (m for m in span.history if m.origin == "model" and id(m) not in shown)
-    withdrawn = [call for turn in turns for call in turn.calls]
     runs, duration_ms = _runs(span), _duration_ms(span)
-    known = {
-        "input_tokens": spent.reported,
-        "output_tokens": spent.reported,
-        "cost_usd": spent.cost_usd is not None,
-        "duration_ms": duration_ms is not None,
-    }
+    unreported = [] if spent.reported else ["input_tokens", "output_tokens"]
+    unreported += ["cost_usd"] * (spent.cost_usd is None) + ["duration_ms"] * (duration_ms is None)
     taint = span.convo.taint if isinstance(span, Session) else runs[0].taint
     noted = {
-        "withdrawn_calls": msgspec.to_builtins([tool_call(call) for call in withdrawn]),
-        "risky_sends": _risky_sends(span),
-        "emit_tools": sorted({call.block.name for call in span.calls() if call.emit}),
-        "unpriced": list(spent.unpriced),
-        "lower_bound": spent.lower_bound,
-        "incomplete": span.incomplete,
-        "error": runs[-1].error if runs else None,
-        "infra": bool(runs) and runs[-1].error is not None and runs[-1].error_kind == "infra",
-    }
-    return {
         "taint": msgspec.to_builtins(taint),
         "duration_ms": duration_ms,
-        "unreported": [name for name, reported in known.items() if not reported],
-    } | {name: value for name, value in noted.items() if value}
+        "unreported": unreported,
+    }
+    if len(standing) < len(span.history):
+        shown = set(map(id, standing))
+        turns = (m for m in span.history if m.origin == "model" and id(m) not in shown)
+        withdrawn = [tool_call(call) for turn in turns for call in turn.calls]
+        noted["withdrawn_calls"] = msgspec.to_builtins(withdrawn)
+    calls = list(span.calls())
+    if sends := _risky_sends(span, calls):
+        noted["risky_sends"] = sends
+    if emitting := {call.block.name for call in calls if call.emit}:
+        noted["emit_tools"] = sorted(emitting)
+    if spent.unpriced:
+        noted["unpriced"] = list(spent.unpriced)
+    if spent.lower_bound:
+        noted |= {"lower_bound": True, "incomplete": span.incomplete}
+    if runs and (error := runs[-1].error) is not None:
+        noted |= {"error": error, "infra": runs[-1].error_kind == "infra"}
+    return noted
 
 
-def _risky_sends(span: Span) -> list[Json]:
+def _risky_sends(span: Span, calls: list[Call]) -> list[Json]:
     """A trajectory that retold wrote has them already, from facts that its steps lack."""
     noted = (span.meta.extra or {}).get("atif", {}).get("risky_sends")
     if noted is None:
-        return [_send(call) for call in span.calls() if _is_risky(call)]
-    ids = {call.block.id for call in span.calls()}
+        return [_send(call) for call in calls if _is_risky(call)]
+    ids = {call.block.id for call in calls}
     return [send for send in noted if send["call"] in ids]
 
 
