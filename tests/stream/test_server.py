@@ -6,8 +6,10 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from uuid import uuid4
 
@@ -429,3 +431,22 @@ def test_a_log_gives_the_same_frames_however_it_was_saved(url, log, saved):
     with subscribed(url, run="first") as stream:
         assert [frame["id"] for frame in up_to(stream, "done")] == clean
     assert get(f"{url}/api/v1/promptruns/{run}").json()["status"] == "completed"
+
+
+def test_recording_and_following_go_on_while_tools_hold_all_of_the_loops_threads(log):
+    async def chat():
+        async with retold.record(log) as rec:
+            rec.text("Hi")
+        async with aclosing(retold.follow(log)) as frames:
+            return [(await anext(frames)).kind for _ in range(3)]
+
+    async def main():
+        loop, finished = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, finished.wait)
+        try:
+            return await asyncio.wait_for(chat(), PATIENCE)
+        finally:
+            finished.set()
+
+    assert asyncio.run(main()) == ["reset", "token", "done"]

@@ -44,6 +44,7 @@ def changes(thread: Thread, request: Request, name: str) -> Iterator[e.Event]:
     if request.previous and not plan.found:
         message = f"a request follows response {request.previous}, which was not recorded"
         yield e.Problem("missing", message)
+    yield from plan.filled()
     yield from plan.rewrite()
     config = _with_declared(request.config, thread)
     if config != thread.config:
@@ -168,7 +169,9 @@ class _Plan:
         # A rollback takes off the end, to ask again or to change a prompt. Otherwise what is
         # dropped did happen and still counts, as when the next question starts from nothing.
         first = self.dropped[0]
-        if first + len(gone) < len(old):
+        spoken = [m for m in gone if m.role == "assistant" and not _failed(m)]
+        # An answer that was given by hand may never have been in the app's list.
+        if first + len(gone) < len(old) or (spoken and not any(map(_answered, spoken))):
             return "summarising"
         again = self.end == len(self.slots) or gone[0].role != "assistant"
         shares = any(message.standing != "inherited" for message in reversed(old[:first]))
@@ -184,6 +187,20 @@ class _Plan:
         origins = ["", *(slot.message.origin for slot in self.slots)]
         places = range(len(self.slots) - 1, self.end - 1, -1)
         return next((n for n in places if origins[n + 1] == "person" and origins[n] != "tool"), 0)
+
+    def filled(self) -> Iterator[e.Event]:
+        """A tool that was only timed by hand has a blank result, and now it is known."""
+        for at, (place, now) in enumerate(self.slots):
+            if place is None or place < self.fresh or now is (was := self.old[place]):
+                continue
+            blank = {b.call for b in was.content if type(b) is ToolResult and not b.content}
+            blocks = list(now.content)
+            for index, block in enumerate(blocks):
+                if type(block) is ToolResult and block.content and block.call in blank:
+                    yield e.ResultAmended(block.call or "", content=block.content)
+                    blocks[index] = replace(block, content="")
+            if blocks == was.content:
+                self.slots[at] = Slot(place, was)
 
     def rewrite(self) -> Iterator[e.Event]:
         retried = [self.old[place] for place in self.dropped if _failed(self.old[place])]
@@ -258,13 +275,14 @@ def _answered(message: Message) -> bool:
 
 
 def _first_unsent(thread: Thread, convo: Sequence[Message]) -> int:
-    """Where the messages begin that no request has carried yet."""
+    """Where the messages begin that still await a request to carry them."""
     for place in range(len(convo), 0, -1):
         message = convo[place - 1]
         if message.attempt and _asked(message.attempt):
             return place
         run = thread.run_of(message)
-        if run and run.prompt is thread.messages[message.id] and any(map(_asked, run.attempts)):
+        is_prompt = run and run.prompt is thread.messages[message.id]
+        if run and is_prompt and (run.over or any(map(_asked, run.attempts))):
             return place
     return 0
 

@@ -324,15 +324,23 @@ class _Gap:
 
     def _reworded(self) -> dict[str, int]:
         """Pair the last messages that have nothing in common with the other side."""
+        if not self.given:
+            return {}
         known, spare, strangers = {*self.blocks, *self.fresh}, [], []
-        for place in range(self.pliable, self.places.stop):
-            prose = [b for b in self.old[place].content if type(b) is not ToolResult]
-            names = _names(Said("", prose, self.old[place].role))
-            if names and not any(name in self.to_come for name in names):
+        answered = False
+        for place in reversed(range(self.pliable, self.places.stop)):
+            was = self.old[place]
+            answered |= was.role == "assistant" and not was.calls and not _is_silent(was)
+            names = _names(
+                Said("", [b for b in was.content if type(b) is not ToolResult], was.role)
+            )
+            gone = names and not any(name in self.to_come for name in names)
+            # A prompt that has had its answer is done with, unless the request quotes it.
+            if gone and (not answered or was.text in text_of(self.given[-1].content)):
                 spare.append(place)
         for message in reversed(self.given):
             if message.role == "assistant":
                 break
             if message.origin == "person" and known.isdisjoint(_names(message)):
                 strangers.append(message.id)
-        return dict(zip(strangers, reversed(spare), strict=False))
+        return dict(zip(strangers, spare, strict=False))

@@ -24,13 +24,14 @@ from retold.model.config import Config, ToolSpec
 from retold.model.history import Attempt, Call
 from retold.model.taint import UNKNOWN, Taint
 from retold.model.usage import Usage
+from retold.recording.echoes import Echoes
 from retold.recording.faults import describe
 from retold.recording.guard import forbids
 from retold.recording.journal import Journal, Sink, new_uuid
 from retold.recording.plain import plain, plain_text, typed
 from retold.recording.runs import EventRecorder
 
-Named = TypeVar("Named", bound=str | ToolCall)
+T = TypeVar("T")
 
 
 class Recorder(EventRecorder):
@@ -47,8 +48,9 @@ class Recorder(EventRecorder):
         meta = meta or e.Meta(new_uuid(), created_at=datetime.now(UTC))
         # A journal that has begun is resumed, unless this is a subagent in it.
         super().__init__(journal, meta if meta.parent or not journal.seq else None, channel)
-        self._by_hand: str | None = None
-        """The latest of the model's messages that was not captured."""
+        self._by_hand: set[str] = set()
+        """The prompts and attempts that were not captured."""
+        self._echoes = Echoes()
         self._running: set[str] = set()
         self._inherited_run = self._thread.run
         """The last run of the log that was resumed, which no new subagent belongs to."""
@@ -77,7 +79,10 @@ class Recorder(EventRecorder):
             raise RetoldError(f"an origin is person, harness or summary, and not {origin!r}")
         content: list[Any] = [_part(part) for part in parts]
         with self.lock:
-            self.add(e.Said(self.new_id(), content, origin=origin, steering=steering))
+            prompt = self.open_run.prompt if self.open_run else None
+            captured = prompt and prompt.id not in self._by_hand and origin == "person"
+            if not (prompt and captured and self._echoes.of_prompt(prompt, content)):
+                self.add(e.Said(self._own_id(), content, origin=origin, steering=steering))
 
     def text(self, text: str | None, citations: Iterable[str | Citation] = ()) -> None:
         """The model's prose, whole or a piece at a time. A citation may be just a URL."""
@@ -100,10 +105,7 @@ class Recorder(EventRecorder):
     def call(self, name: str, arguments: object = None, id: str | None = None) -> str:
         """The model calls a tool. Returns the call's id, the captured one if there is one."""
         name, id = plain_text(name), id and plain_text(id)
-        if isinstance(arguments, str):
-            parsed, raw = parse_arguments(plain_text(arguments))
-        else:
-            parsed, raw = {} if arguments is None else plain(arguments), None
+        parsed, raw = _arguments(arguments)
         with self.lock:
             if found := self._captured_call(name, id, parsed if raw is None else raw):
                 self._running.add(found)
@@ -150,14 +152,20 @@ class Recorder(EventRecorder):
     def usage(
         self, input_tokens: int = 0, output_tokens: int = 0, model: str | None = None, **more: Any
     ) -> None:
-        """What one request that was not captured used. `more` are other fields of `Usage`."""
+        """What one request used. `more` are other fields of `Usage`."""
         usage = typed(Usage(input_tokens, output_tokens, **more), Usage)
         with self.lock:
+            last = self.open_run.attempts[-1] if self.open_run and self.open_run.attempts else None
+            if last and last.id not in self._by_hand and self._echoes.of_usage(last, usage):
+                merged = last.usage or usage
+                if usage.cost_usd is not None:
+                    merged = replace(merged, cost_usd=usage.cost_usd)
+                if merged != last.usage:
+                    self.add(e.Responded(last.id, usage=merged))
+                return
             attempt = self._attempt_by_hand()
-            if attempt is None or attempt.usage:
-                self._by_hand = self.new_id()
-            assert self._by_hand
-            self.add(e.Responded(self._by_hand, model=model and plain_text(model), usage=usage))
+            id = attempt.id if attempt and not attempt.usage else self._own_id()
+            self.add(e.Responded(id, model=model and plain_text(model), usage=usage))
 
     def taint(self, *, private: bool = False, untrusted: bool = False) -> None:
         """The model has read something other than through a tool, such as a retrieved page."""
@@ -166,14 +174,18 @@ class Recorder(EventRecorder):
     @overload
     def forbidden(self) -> list[ToolCall]: ...
     @overload
-    def forbidden(self, calls: Iterable[Named]) -> list[Named]: ...
+    def forbidden(self, calls: Iterable[T]) -> list[T]: ...
     def forbidden(self, calls: Iterable[Any] | None = None) -> list[Any]:
-        """Those of a batch that the trifecta rule forbids: by default, of the calls now waiting."""
+        """Those of a batch that the trifecta rule forbids: by default, of the calls now waiting.
+
+        A call may be a tool's name, or as an SDK gives it.
+        """
+        calls = [calls] if isinstance(calls, str) else calls
         with self.lock:
             thread, waiting = self._thread, self._waiting()
             batch = [call.block for call in waiting] if calls is None else list(calls)
-            blocks = [ToolCall("", call) if isinstance(call, str) else call for call in batch]
-            asked, beside = list(map(thread.profile, blocks)), [call.profile for call in waiting]
+            asked = [thread.profile(_as_call(call)) for call in batch]
+            beside = [call.profile for call in waiting]
             verdicts = forbids(thread.session.convo.taint, asked, beside)
         return [call for call, forbidden in zip(batch, verdicts, strict=True) if forbidden]
 
@@ -220,8 +232,12 @@ class Recorder(EventRecorder):
             return
         convo = self._thread.session.convo.messages
         last = convo[-1] if convo and self.open_run and convo[-1].run == self.open_run.id else None
-        captured = last and last.attempt and last.id != self._by_hand
-        if captured and type(block) is Text and self.session.convo.messages[-1].text == block.text:
+        captured = last and last.attempt and last.id not in self._by_hand
+        # Only `session` has the text of the latest deltas.
+        if last and captured and self._echoes.of_prose(self.session.convo.messages[-1], block):
+            if type(block) is Text and block.citations:
+                index = max(n for n, each in enumerate(last.content) if type(each) is Text)
+                self.write(e.Amended(last.id, index, citations=block.citations))
             return
         id = self._message()
         end = last.content[-1] if last and last.id == id and last.content else None
@@ -246,14 +262,17 @@ class Recorder(EventRecorder):
             batch = joining and any(call.block.id in self._running for call in message.calls)
             if message.standing != "current" or not (batch or convo[-1].id == attempt.id):
                 attempt = None
-        self._by_hand = attempt.id if attempt else self.new_id()
-        return self._by_hand
+        return attempt.id if attempt else self._own_id()
+
+    def _own_id(self) -> str:
+        self._by_hand.add(id := self.new_id())
+        return id
 
     def _attempt_by_hand(self) -> Attempt | None:
         """The open run's latest attempt, if it was not captured."""
         attempts = reversed(self.open_run.attempts) if self.open_run else ()
         last = next((attempt for attempt in attempts if not attempt.aside), None)
-        return last if last and last.id == self._by_hand else None
+        return last if last and last.id in self._by_hand else None
 
     def _waiting(self) -> list[Call]:
         """The calls of the model's latest message that have no result, and no prompt since."""
@@ -319,6 +338,24 @@ def _declared(spec: ToolSpec, known: ToolSpec | None) -> ToolSpec:
         return spec
     told = ("description", "parameters", "extra")
     return replace(spec, **{name: getattr(spec, name) or getattr(known, name) for name in told})
+
+
+def _arguments(given: object) -> tuple[Any, str | None]:
+    if isinstance(given, str):
+        return parse_arguments(plain_text(given))
+    return {} if given is None else plain(given), None
+
+
+def _as_call(given: object) -> ToolCall:
+    if type(given) is ToolCall:
+        return given
+    match plain(given):
+        case str(name):
+            return ToolCall("", name)
+        case {"function": {"name": str(name)} as call} | ({"name": str(name)} as call):
+            arguments = call.get("arguments") or call.get("input") or call.get("args")
+            return ToolCall("", name, *_arguments(arguments))
+    raise RetoldError(f"this {type(given).__name__} names no tool: give a tool call or its name")
 
 
 def _part(part: object) -> Part:

@@ -91,8 +91,9 @@ class Recording:
     async def __aenter__(self) -> Recorder:
         import asyncio
 
-        # Waiting for the lock, reading the log and syncing it all happen off the event loop.
-        opening = asyncio.get_running_loop().run_in_executor(None, self.open)
+        from retold.recording.off_loop import off_loop
+
+        opening = off_loop(self.open)
         try:
             return (await asyncio.shield(opening)).__enter__()
         except asyncio.CancelledError:
@@ -102,8 +103,9 @@ class Recording:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         import asyncio
 
+        from retold.recording.off_loop import off_loop
+
         try:
             self._recorder.__exit__(kind, error, traceback)
         finally:
-            loop = asyncio.get_running_loop()
-            await asyncio.shield(loop.run_in_executor(None, self._writer.close))
+            await asyncio.shield(off_loop(self._writer.close))

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from retold.recording.off_loop import off_loop
 from retold.server.tail import Tail
 from retold.session.frames import Done, Failure, Frame, Stale, pass_of
 
@@ -80,7 +81,7 @@ class Feed(Generic[T]):
             self.nudge.clear()
             try:
                 if self.tail.due():
-                    self._add(*await asyncio.to_thread(self._read))
+                    self._add(*await off_loop(self._read))
             except Exception as error:
                 self.error = error
                 self._caught_up.set()
