@@ -46,7 +46,11 @@ KEY = "sk-ant-api03-" + BODY
             "DB_PASSWORD={}",
             '"api_key": "{}"',
         ),
-        "aws_secret_access_key = {}",
+        "aws_secret_access_key    = {}",
+        *("mysql --password {}", "curl -s -u admin:{} x", "AccountKey={}==;", "DB_PASS={}"),
+        *("Authorization: token {}", "postgres://app:p@{}@db/x", "<password>{}</password>"),
+        *("It is token={}.", "API_KEY={0}.{0}", "password=P@$${}", "'secret' => 'a b {}'"),
+        *("a\\nghp_{}", "a%20ghp_{}", "\x1b[31msk-ant\x1b[m\x1b[K-api03-{}", "'Cookie: id={}'"),
         "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
     ],
 )
@@ -63,12 +67,27 @@ def test_known_shapes_are_masked_whole_and_counted_once(form):
         "the task-management-framework-of-choice",
         "api_key = os.environ['KEY']",
         "max_tokens=40960000",
+        *("API_KEY=$OTHER_KEY1", "token = base64encode(x)", "f(token=the_token)"),
+        *("docker run -u 1000:1000 x", "if token == previous1:", "\x1b[31mred\x1b[0m"),
         "token = response.access_token",
         "https://example.com:8080/a@b",
     ],
 )
 def test_ordinary_text_is_left_alone(text):
     assert Masker().text(text) == text
+
+
+def test_a_secret_needs_no_digit_or_usual_name():
+    assert Masker().text("PASSWORD=correcthorse") == f"PASSWORD={MASK}"
+    assert Masker().value({"clientSecret": "correcthorse"}) == {"clientSecret": MASK}
+
+
+@pytest.mark.parametrize(
+    "piece", ["sk-", "sk-a-", "token=", "token=a", "eyJ-", "://a:", "curl ", "-SG.", "--token "]
+)
+def test_a_long_hostile_text_is_masked_to_its_end(piece):
+    """At this length a search that is not linear would take hours."""
+    assert Masker().text(f"{piece * 200_000}( {KEY}").endswith(f" {MASK}")
 
 
 def leaky():
@@ -163,3 +182,11 @@ def test_text_cannot_act_in_markdown_or_swallow_what_follows(text):
     page = parser.render(retold.export_session(session, "markdown").data.decode())
     assert not any(tag in page for tag in ("<script", "<b>", "<b ", "<img", 'href="javascript'))
     assert page.endswith("0 secrets masked</p>\n")
+
+
+@pytest.mark.parametrize("to", ["html", "markdown"])
+def test_a_shared_page_does_not_say_where_its_log_was_kept(to):
+    problem = e.Problem("damaged", "a torn record", "/home/private/run.jsonl", 3)
+    page = retold.export_session(fold([e.header(e.Meta("s")), problem]), to).data
+    assert b"private/" not in page
+    assert to != "html" or b"run.jsonl:3: a torn record" in page

@@ -11,44 +11,67 @@ T = TypeVar("T")
 
 MASK = "[REDACTED]"
 
-_START = r"(?<![A-Za-z0-9])"
-_NAMES = r"(?:api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|passw(?:or)?d|token)"
-# Each has lower-case hints, one of which it must contain: looking for those is far quicker.
-# Where a pattern has a group, only that is masked.
-_SHAPES: tuple[tuple[tuple[str, ...], str], ...] = (
+# A word starts after an escape too, such as a `\n` in JSON or a `%20` in a URL.
+_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
+_NAMES = (
+    r"(?=[adpstADPST])"  # Most places fail at once on this.
+    r"(?i:(?:api|access|account|private|secret)[_-]?key(?:_base)?|secret|token"
+    r"|pass(?:w(?:or)?d|phrase)|(?:db|smtp|admin)_pass)"
+)
+# A value that is quoted, has a digit or is set in the environment is unlikely to be code.
+_QUOTED = r"""\\?["']([^\s"'\\$<{\[(),][^"'\\\n]{7,})\\?["']"""
+_LETTER = r"[\w+/=!@#$%^*~-]"
+_BARE = rf"(?![$=]|[\w.]{{1,80}}[(\[])({_LETTER}{{8,}}(?:\.{_LETTER}+)*)"
+_VALUE = rf"(?:{_QUOTED}|(?:(?<=[A-Z]=)|(?={_LETTER}{{0,60}}\d)){_BARE})"
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]")
+
+Shape = tuple[tuple[str, ...], str]
+"""Lower-case hints, one of which a match must contain, and a pattern.
+
+Looking for the hints is far quicker. Where a pattern has a group, only that is masked. To stay
+linear, whatever can fail after a long scan is bounded.
+"""
+
+
+def _key(prefixes: str, body: str) -> Shape:
+    start = "|".join(map(re.escape, prefixes.split()))
+    return tuple(prefixes.lower().split()), f"(?={start}){_START}(?:{start}){body}"
+
+
+_SHAPES: tuple[Shape, ...] = (
     (
         ("private key",),
-        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)",
+        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)",
     ),
-    (
-        ("sk-",),
-        _START + r"sk-(?:(?:ant|proj|or|svcacct|admin)-[\w-]{16,}|(?=[\w-]*[A-Z0-9])[\w-]{20,})",
+    _key(
+        "sk-",
+        r"(?:(?:ant|proj|or|svcacct|admin)-[\w-]{16,}|(?=[\w-]{0,60}[A-Z0-9]|\w{20})[\w-]{20,})",
     ),
-    (("k_live_", "k_test_", "whsec_"), _START + r"(?:[sr]k_(?:live|test)|whsec)_[A-Za-z0-9]{16,}"),
-    (("aiza",), _START + r"AIza[\w-]{30,}"),
-    (("ya29.", "gocspx-"), _START + r"(?:ya29\.|GOCSPX-)[\w.-]{20,}"),
-    (("ghp_", "gho_", "ghu_", "ghs_", "ghr_"), _START + r"gh[pousr]_[A-Za-z0-9]{20,}"),
-    (("github_pat_", "glpat-", "pypi-age"), _START + r"(?:github_pat_|glpat-|pypi-AgE)[\w-]{20,}"),
-    (
-        ("hf_", "npm_", "gsk_", "xai-", "pplx-"),
-        _START + r"(?:hf_|npm_|gsk_|xai-|pplx-)[A-Za-z0-9]{30,}",
-    ),
-    (("akia", "asia"), _START + r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![A-Za-z0-9])"),
-    (("xox", "xapp-"), _START + r"(?:xox[a-z]|xapp)-[A-Za-z0-9-]{10,}"),
-    (("hooks.slack.com",), r"hooks\.slack\.com/services/([\w/]{20,})"),
-    (("sg.",), _START + r"SG\.[\w-]{16,}\.[\w-]{16,}"),
-    (("eyj",), r"(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
+    _key("sk_live_ sk_test_ rk_live_ rk_test_ whsec_", r"[A-Za-z0-9]{16,}"),
+    _key("ghp_ gho_ ghu_ ghs_ ghr_", r"[A-Za-z0-9]{20,}"),
+    _key("hf_ npm_ gsk_ xai- pplx- r8_ dop_v1_ shpat_ AGE-SECRET-KEY-", r"[A-Za-z0-9]{30,}"),
+    _key("github_pat_ glpat- pypi-AgE GOCSPX- hvs.", r"[\w-]{20,}"),
+    _key("AIza", r"[\w-]{30,}"),
+    _key("ya29.", r"[\w.-]{20,}"),
+    _key("AKIA ASIA", r"[A-Z0-9]{16}(?![A-Za-z0-9])"),
+    _key("xox", r"[a-z]-[A-Za-z0-9-]{10,}"),
+    _key("xapp-", r"[A-Za-z0-9-]{10,}"),
+    _key("SG.", r"[\w-]{16,}\.[\w-]{16,}"),
+    (("eyj",), r"eyJ(?:(?<![\w-]...)|(?<=\\[nrt]...))[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
+    (("hooks",), r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]{20,})"),
+    (("authorization",), r"(?i:authorization\W{1,5}(?:basic|bearer|token)) +([\w.~+/-]{8,}=*)"),
     (("bearer ",), r"(?i:bearer) +((?=[\w.~+/-]*\d)[\w.~+/-]{16,}=*)"),
-    (("basic ",), r"(?i:authorization\W{1,4}basic) +([A-Za-z0-9+/]{8,}=*)"),
-    (("://",), r"://[^\s/:@]*:(?![$\[{<])([^\s/@]{3,200})@"),
-    # NAME=value, where the value is quoted or has a digit, and so is unlikely to be code.
+    (("cookie: ",), r"""[Cc]ookie: ([\w.-]{1,100}=[^\n"'\\]{8,})"""),
+    (("://",), r"""://[^\s/:@]*:(?![$\[{<])([^\s/"']{3,200})@"""),
+    (("curl ",), r"""curl [^\n]{0,200}?(?<= )(?:-u|--user) ["']?[\w.@-]*:([^\s"'$<{\[]{3,})"""),
+    (("<password>",), r"(?i:<password>)([^\s<$\[]{3,})<"),
     (
-        ("key", "secret", "passw", "token"),
-        rf"(?i:{_NAMES})\\?[\"']? ?[:=] ?(?:\\?[\"']([\w+/=.!@#%^&*~-]{{8,}})\\?[\"']"
-        r"|((?=[\w+/=!@#%^*~-]*\d)[\w+/=!@#%^*~-]{8,})(?![\w(\[.]))",
+        ("key", "secret", "passw", "passp", "_pass", "token"),
+        rf"{_NAMES}\\?[\"']?[ \t]*(?:=>|:=|[:=])[ \t]*{_VALUE}",
     ),
+    (("--",), rf"--(?:[a-z]+-)?{_NAMES} {_VALUE}"),
 )
-_SECRET_KEY = re.compile(rf"(?:.*[_-])?(?:{_NAMES}|authorization)", re.IGNORECASE)
+_SECRET_KEY = re.compile(rf"(?:{_NAMES}|(?i:authorization|cookie))$")
 
 # These fields hold a structure together, or hold bytes, and a person reads none of them.
 _NOT_TEXT = frozenset(
@@ -73,9 +96,10 @@ class Masker:
 
     def text(self, text: str) -> str:
         """The same object, if there is nothing to mask."""
-        masked = text
+        # Colours can split a secret, which is whole again once they are dropped to show it.
+        masked = plain = _COLOURS.sub("", text) if "\x1b" in text else text
         if len(text) >= 12:
-            lower = text.lower()
+            lower = plain.lower()
             for hints, pattern in _SHAPES:
                 for hint in hints:
                     if hint in lower:
@@ -83,7 +107,7 @@ class Masker:
                         break
         for own in self.patterns:
             masked = own.sub(self._whole, masked)
-        return masked
+        return text if masked == plain else masked
 
     def value(self, value: T) -> T:
         """A copy of JSON or of a struct, with all its text masked."""
@@ -115,7 +139,7 @@ class Masker:
             isinstance(item, str)
             and len(item) >= 6
             and item != MASK
-            and _SECRET_KEY.fullmatch(str(key)[-40:])
+            and _SECRET_KEY.search(str(key)[-40:])
         ):
             self.count += 1
             return MASK

@@ -68,11 +68,24 @@ _NAMES = {
 }
 _BY_NAME = {name: profile for profile, names in _NAMES.items() for name in names.split()}
 
-# A program at the start of a command, not a word in its arguments.
+_WORD = r"[^\s;&|(`{]"
+_WRAPPERS = (
+    "sudo|env|time|timeout|xargs|nohup|nice|exec|command(?! -v)|if|while|until|do|then|else|!"
+)
+_PROGRAMS = (
+    r"curl|wget|aria2c|nc|ncat|netcat|socat|ssh|scp|sftp|rsync|rclone|ftp|telnet|https?|dig"
+    r"|nslookup|sendmail|mail|gh|aws|gcloud|gsutil|az|(?i:invoke-(?:webrequest|restmethod))|iwr"
+    r"|git(?: -[Cc] \S{1,200}){0,3} +(?:push|pull|fetch|clone)"
+    r"|(?:npm|cargo|uv) publish|docker push|twine upload"
+    r"|(?:python3?|node|ruby|perl) -[ce](?= [\s\S]{0,500}?https?://)"
+)
+# A program at the start of a command, not a word in its arguments. Each search from one start is
+# bounded or ends at the next, so the whole is linear.
 _NETWORK = re.compile(
-    r"(?:^|[;&|(`\n])\s*(?:(?:sudo|env|time|xargs|do|then|timeout\s+\S+|\w+=\S*)\s+)*(?:[\w./]*/)?"
-    r"(?:curl|wget|nc|ncat|socat|ssh|scp|sftp|rsync|ftp|telnet|https?|gh|sendmail|mail"
-    r"|git\s+(?:push|pull|fetch|clone)|(?i:invoke-(?:webrequest|restmethod)))(?:\s|$)"
+    r"""[;&|(`{\n"'](?:(?<!["'])|(?<=sh -c .)|(?<=sh -lc .)|(?<=cmd:.)|(?<=cmd: .))[ \t]*+"""
+    rf"(?>(?:(?:{_WRAPPERS})(?: -u \w+| [-\d]{_WORD}{{0,40}}(?:\{{\}})?){{0,6}}"
+    rf"""|\w+=(?:"[^"]{{0,200}}"|'[^']{{0,200}}'|{_WORD}{{0,200}})) +){{0,12}}"""
+    rf"\\?(?:[\w./-]*/)?(?:{_PROGRAMS})(?:\.exe)?(?:\s(?![=}}])|$)"
 )
 
 
@@ -81,9 +94,13 @@ def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
     profile = _BY_NAME.get(name.lower(), _BY_KIND["other"])
     if kind is not None and kind != profile.kind:
         profile = _BY_KIND[kind]
-    if profile.kind == "shell" and _NETWORK.search(command_of(arguments)):
+    if profile.kind == "shell" and _goes_online(command_of(arguments)):
         return _NETWORK_SHELL
     return profile
+
+
+def _goes_online(command: str) -> bool:
+    return "/dev/tcp/" in command or bool(_NETWORK.search(f"\n{command}"))
 
 
 def declared(kind: Kind, can: Capabilities) -> Profile:

@@ -1,6 +1,9 @@
 """A session's page: what it cost, how it grew and what was wrong with its file, then its rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PureWindowsPath
+
+from msgspec.structs import replace
 
 from retold.model.events import Problem
 from retold.pricing import pricer
@@ -60,7 +63,9 @@ def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
 def problems(found: Sequence[Problem]) -> Html:
     if not found:
         return b""
-    items = [el("li", str(problem)) for problem in found[:MAX_PROBLEMS]]
+    # A page may be shared, and where its log was kept is nobody else's business.
+    named = (replace(p, file=p.file and PureWindowsPath(p.file).name) for p in found[:MAX_PROBLEMS])
+    items = [el("li", str(problem)) for problem in named]
     more = el("p", f"… and {len(found) - len(items):,} more") if len(found) > len(items) else None
     summary = f"{words.plural(len(found), 'problem')} in the log"
     return fold_out("problems", summary, el("ul", items), more)
