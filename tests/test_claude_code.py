@@ -290,3 +290,53 @@ def test_a_slash_command_reads_as_typed_and_a_local_one_starts_no_run(read):
         ("person", "/fix the <b> tag"),
     ]
     assert len(session.runs) == 1
+
+
+@pytest.mark.parametrize("keys", [(), ("uuid",), ("sessionId",)])
+def test_lines_with_only_their_messages_are_read(read, keys):
+    log = Log()
+    log.user("a")
+    log.reply("b")
+    log.records = [{key: r[key] for key in ("type", "message", *keys)} for r in log.records]
+    session = read(log)
+    assert ([m.text for m in session.history], session.spend().input_tokens) == (["a", "b"], 10)
+
+
+def test_a_prompt_that_names_no_parent_rewinds_nothing(read):
+    log = Log()
+    log.user("a")
+    log.reply("b")
+    log.user("c")
+    del log.records[-1]["parentUuid"]
+    assert [message.text for message in read(log).convo.messages] == ["a", "b", "c"]
+
+
+def test_a_cost_that_an_old_version_logged_is_the_cost(read):
+    log = Log()
+    log.user("a")
+    log.reply("b", id="one", costUSD=0.5)
+    log.reply("c", id="one", costUSD=0.5)
+    assert read(log).spend().cost_usd == 0.5
+
+
+def test_a_line_without_its_message_is_reported(read):
+    log = Log()
+    log.user("a")
+    log.add("user", message="b")
+    assert [(p.kind, p.line, p.lost) for p in read(log).problems] == [("damaged", 2, True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "kind"),
+    [
+        ("API Error: 400 bad", None, "subject"),
+        ("Prompt is too long", None, "subject"),
+        ("No", "invalid_request", "subject"),
+        ("API Error: 529 busy", None, "infra"),
+    ],
+)
+def test_whose_fault_a_failed_request_is(read, text, code, kind):
+    log = Log()
+    log.user("a")
+    log.reply(text, model="<synthetic>", isApiErrorMessage=True, error=code)
+    assert [attempt.error_kind for attempt in read(log).attempts] == [kind]

@@ -265,3 +265,16 @@ def test_damage_and_unknown_records_cost_only_their_lines(tmp_path):
         ("damaged", 6),
     ]
     assert texts(session.history) == ["One", "1"]
+
+
+def test_a_legacy_header_needs_only_its_id_and_time(tmp_path):
+    header = {"id": "old", "timestamp": "2025-08-01T10:00:00Z"}
+    prompt = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}
+    session = retold.read(write_lines(tmp_path / "log", [header, prompt]))
+    assert (session.format, session.meta.id, texts(session.history)) == ("codex", "old", ["a"])
+
+
+def test_a_long_prompt_that_opens_like_a_tag_is_a_prompt(tmp_path):
+    rollout = Rollout()
+    rollout.turn("<" + "a_" * 100_000, "b")
+    assert retold.read(rollout.save(tmp_path)).history[0].origin == "person"

@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 from agents import Chat, check_figures, replies, served, texts
-from support import load, samples
+from support import load, samples, write_lines
 
 import retold
 from retold.formats import find
@@ -147,3 +147,29 @@ def test_superseded_snapshots_are_not_held(tmp_path):
     tracemalloc.stop()
     assert peak < path.stat().st_size / 8
     assert (len(session.history), session.spend().input_tokens) == (3, 100)
+
+
+def test_a_patch_may_be_one_update_and_an_order_may_name_only_the_last(tmp_path):
+    chat = Chat()
+    a, b, c = chat.user("a"), chat.reply("b"), chat.user("c")
+    chat.add({"$patch": {"id": a["id"], "content": "A"}})
+    chat.add({"$patch": {"orderIds": [b["id"], c["id"]]}})
+    assert texts(retold.read(chat.save(tmp_path)).convo.messages) == ["A", "b", "c"]
+
+
+def test_text_beside_repeated_results_is_kept_once(tmp_path):
+    chat = Chat()
+    chat.user("a")
+    result = chat.tool("read_file", {})["toolCalls"][0]["result"]
+    result.append({"text": "the file"})
+    chat.add(chat.message("user", [*result, {"text": "be brief"}]))
+    session = retold.read(chat.save(tmp_path))
+    assert (texts(session.history), len(session.runs)) == (["a", "be brief"], 1)
+
+
+def test_a_header_needs_no_project(tmp_path):
+    said = [{"id": "1", "type": "user", "content": "a"}]
+    start = {"sessionId": "s", "startTime": "2026-05-01T10:00:00Z"}
+    for records in ([{"sessionId": "s", "messages": said}], [start, *said]):
+        session = retold.read(write_lines(tmp_path / "log", records))
+        assert (session.format, texts(session.history)) == ("gemini-cli", ["a"])

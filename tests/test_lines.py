@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import os
 
 import pytest
 import zstandard
+from agents import Chat, Rollout
 from claude import Log
 from hypothesis import given
 from hypothesis import strategies as st
@@ -59,6 +61,40 @@ def damage(session):
 )
 def test_another_way_of_saving_changes_nothing(read, save):
     assert read(save(EXAMPLE)) == read(EXAMPLE)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        json.dumps,
+        lambda records: json.dumps(records, indent=2),
+        lambda records: "".join(json.dumps(record, indent=2) + "\r\n" for record in records),
+    ],
+    ids=["array", "indented array", "indented records"],
+)
+def test_records_saved_as_an_array_or_indented_read_the_same(read, save):
+    claude, codex, gemini = Log(), Rollout(), Chat()
+    claude.user("a\n}\n{")
+    claude.tool("Read")
+    codex.turn("a", "b")
+    gemini.user("a")
+    gemini.reply("b")
+    ours = [*map(json.loads, EXAMPLE.splitlines())]
+    for records in (claude.records, codex.records, gemini.records, ours):
+        assert read(save(records).encode()) == read("\n".join(map(json.dumps, records)).encode())
+
+
+@pytest.mark.parametrize("noise", [b"[info] starting", b"[1]"])
+def test_a_first_line_that_looks_like_an_array_costs_only_itself(read, noise):
+    session = read(b"\n".join([noise, *lines("a", "b")]))
+    assert (texts(session), [p.line for p in session.problems]) == (["a", "b"], [1])
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes here")
+def test_a_pipe_is_refused_by_name(tmp_path):
+    os.mkfifo(tmp_path / "log")
+    with pytest.raises(retold.Unreadable, match="a pipe"):
+        retold.read(tmp_path / "log")
 
 
 def test_only_0x0a_ends_a_line_and_a_lone_surrogate_costs_one_character(read):

@@ -98,6 +98,8 @@ def recognise(source: Source) -> Format:
 def _recognise(source: Source) -> Format:
     if source.path.is_dir():
         raise Unreadable(f"{source.name}: a folder, where one session's file is needed")
+    if source.path.is_fifo():
+        raise Unreadable(f"{source.name}: a pipe, which cannot be read twice. Save it to a file.")
     with source.open() as file:
         start = file.read(4096)
     if start.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -106,15 +108,16 @@ def _recognise(source: Source) -> Format:
     # A document spread over many lines is recognised by its first: no record is only a bracket.
     text = start.decode("utf-8-sig", errors="replace").lstrip()
     spread = text.partition("\n")[0].strip() in ("{", "[")
+    records = () if spread and isinstance(source.document, dict) else source.records(_ANY_LINE)
     values = 0
-    for _, _, record in () if spread else islice(source.records(_ANY_LINE), _LINES_TO_TRY):
+    for _, _, record in islice(records, _LINES_TO_TRY):
         if isinstance(record, dict):
             if format := _line_format(record):
                 return format
             values += 1
     if not text and not values:
         raise Unrecognised(f"{source.name}: the file is empty")
-    if text.startswith(("{", "[")) and (spread or values <= 1):
+    if text.startswith(("{", "[")) and values <= 1:
         try:
             document = source.document
         except Unreadable:

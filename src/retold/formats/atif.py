@@ -1,6 +1,5 @@
 """ATIF trajectories, v1.0 to v1.8. An invalid one opens too, with each fault as a problem."""
 
-from builtins import id as builtin_id
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -34,7 +33,7 @@ def events(source: Source) -> Iterator[e.Event]:
         trajectory, faults = atif_reading.read(source.document)
     except Unreadable as error:
         raise Unreadable(f"{source.name}: {error}") from None
-    yield from events_of(trajectory, source.path.name.partition(".json")[0])
+    yield from events_of(trajectory, source.stem)
     for fault in faults:
         yield e.Problem("repaired", fault, source.name)
 
@@ -69,9 +68,9 @@ class _Noted(msgspec.Struct):
 
 class _Reader:
     def __init__(
-        self, trajectory: atif.Trajectory, id: str, parent: e.Parent | None, taken: set[str]
+        self, trajectory: atif.Trajectory, name: str, parent: e.Parent | None, taken: set[str]
     ) -> None:
-        self.trajectory, self.id, self.parent, self.taken = trajectory, id, parent, taken
+        self.trajectory, self.id, self.parent, self.taken = trajectory, name, parent, taken
         self.children = list(trajectory.subagent_trajectories or ())
         try:
             self.noted = msgspec.convert(atif.marker(trajectory.extra), _Noted)
@@ -79,11 +78,11 @@ class _Reader:
             self.noted = _Noted(incomplete=True)
         specs = _specs(trajectory.agent, self.noted.emit_tools)
         self.config = Config(trajectory.agent.model_name, tool_specs=specs)
-        self.answers: dict[int, list[str]] = {}
+        self.answers: dict[int, list[str | None]] = {}
         """The calls that each result belongs to."""
         for _, call, results in atif.joined_calls(trajectory.steps):
             for result in results:
-                self.answers.setdefault(builtin_id(result), []).append(call.tool_call_id)
+                self.answers.setdefault(id(result), []).append(call.tool_call_id)
 
     def read(self) -> Iterator[e.Event]:
         subagent = self.id if self.parent else None
@@ -217,21 +216,12 @@ class _Reader:
         if error is not None:
             yield e.Responded(id, error=str(error))
 
-    def _result(self, result: atif.Result, id: str, standing: e.Standing) -> Iterator[e.Event]:
-        calls: list[str | None] = [*self.answers.get(builtin_id(result), ())] or [
-            result.source_call_id
-        ]
+    def _result(self, result: atif.Result, name: str, standing: e.Standing) -> Iterator[e.Event]:
+        calls = self.answers.get(id(result)) or [result.source_call_id]
         outside = []
         for ref in result.subagent_trajectory_ref or ():
-            child = next(
-                (
-                    c
-                    for c in self.children
-                    if ref.trajectory_id and c.trajectory_id == ref.trajectory_id
-                ),
-                None,
-            )
-            if child:
+            named = (child for child in self.children if child.trajectory_id == ref.trajectory_id)
+            if ref.trajectory_id and (child := next(named, None)):
                 yield from self._subagent(child, calls[0])
             elif ref.trajectory_id or ref.trajectory_path:
                 outside.append(msgspec.to_builtins(ref))
@@ -242,7 +232,7 @@ class _Reader:
         kept = _kept(extra=_foreign(result.extra), refs=outside or None)
         for index, call in enumerate(calls):
             yield e.Returned(
-                f"{id}.{index}",
+                f"{name}.{index}",
                 ToolResult(call, content, status, self.noted.taint, extra=kept),
                 standing,
             )

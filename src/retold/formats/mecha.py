@@ -23,17 +23,8 @@ from retold.model.value import Json, moment
 from retold.session.diff import align, edit_between, exact
 
 _KINDS = (
-    "run",
-    "chat",
-    "tui",
-    "web",
-    "voice",
-    "task",
-    "trigger",
-    "frontdoor",
-    "mail",
-    "slack",
-    "test",
+    *("run", "chat", "tui", "web", "voice", "task"),
+    *("trigger", "frontdoor", "mail", "slack", "test"),
 )
 _STOP_CAUSES = (
     *("completed", "max_turns", "output_token_budget", "cost_budget"),
@@ -151,16 +142,13 @@ class _Reader:
     def on_meta(self, record: Json) -> Iterator[e.Event]:
         m = msgspec.convert(record, _Meta)
         self.meta = e.Meta(
-            *(
-                m.id,
-                "mecha",
-                None,
-                m.title,
-                moment(m.created_at.isoformat()),
-                m.workspace,
-                m.provider,
-                m.model,
-            ),
+            m.id,
+            "mecha",
+            title=m.title,
+            created_at=moment(m.created_at.isoformat()),
+            workspace=m.workspace,
+            provider=m.provider,
+            model=m.model,
             kind=m.kind if m.kind in _KINDS else None,
             checkpointed=True,
         )

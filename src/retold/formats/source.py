@@ -5,8 +5,11 @@ Damage costs only the damaged line. Lines end at the byte 0x0A and nowhere else.
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Generic, TypeVar, cast
 
@@ -40,6 +43,18 @@ class Source:
         self.path = path
         self.name = printable_path(path)
 
+    @property
+    def stem(self) -> str:
+        """What a session is called where its file gives it no id."""
+        return Path(self.name).name.partition(".json")[0]
+
+    def missing(self, what: str, subagent: str | None = None, lost: bool = False) -> Problem:
+        return Problem("missing", what, self.name, lost=lost, subagent=subagent)
+
+    def lost_subagent(self, id: str, error: Exception, parent: str | None) -> Problem:
+        cause = error.strerror if isinstance(error, OSError) else error
+        return self.missing(f"the log of subagent {id} cannot be read: {cause}", parent, lost=True)
+
     def open(self) -> IO[bytes]:
         """The file's bytes, decompressed if they are gzip or zstd."""
         file = self.path.open("rb", buffering=2**18)
@@ -53,7 +68,7 @@ class Source:
 
     @cached_property
     def document(self) -> Any:
-        """The whole file as one JSON value."""
+        """The whole file as one JSON value. Pretty-printed records in a row are a list."""
         data = bytearray()
         with self.open() as file:
             while chunk := file.read(2**20):
@@ -61,7 +76,8 @@ class Source:
                 if len(data) > MAX_DOCUMENT:
                     raise Unreadable(f"{self.name}: one JSON document may be at most 1 GiB")
         try:
-            return loads(data.decode("utf-8-sig"))
+            text, seams = _SEAM.subn("\n},", data.decode("utf-8-sig"))
+            return loads(f"[{text}]" if seams else text)
         except RecursionError:
             raise Unreadable(f"{self.name}: the JSON is nested too deeply to read") from None
         except json.JSONDecodeError as error:
@@ -87,7 +103,7 @@ class Source:
         """Each record with its line's number and its own JSON."""
         decode, number = lines.decode, 0
         try:
-            for number, line in enumerate(self.lines(), 1):
+            for number, line in enumerate(self._record_lines(), 1):
                 try:
                     record = decode(line)
                 except (ValueError, RecursionError):
@@ -99,7 +115,19 @@ class Source:
             message = f"the compressed data is damaged from here on ({error})"
             yield number + 1, b"", Problem("damaged", message, self.name, number + 1, lost=True)
 
+    def _record_lines(self) -> Iterator[bytes]:
+        """Records that were saved as one array, or pretty-printed, are put back one on a line."""
+        lines = self.lines()
+        head = list(islice(lines, 1))
+        start = b"".join(head)[:100].removeprefix(BOM_UTF8).strip()
+        with suppress(Unreadable):
+            if (start == b"{" or start.startswith(b"[")) and isinstance(self.document, list):
+                return map(msgspec.json.encode, self.document)
+        return chain(head, lines)
 
+
+_SEAM = re.compile(r"\n\}(?=\s*\n\{)")
+"""Where one pretty-printed object ends and the next begins. Valid JSON has no such place."""
 TOO_LONG = b"{ a line past the limit"
 
 

@@ -26,7 +26,7 @@ def transcript(source: Source) -> Transcript:
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    return events_of_transcript(transcript(source), source.path.name.partition(".json")[0])
+    return events_of_transcript(transcript(source), source.stem)
 
 
 def events_of_transcript(saved: Transcript, name: str) -> Iterator[e.Event]:

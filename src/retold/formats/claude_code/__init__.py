@@ -11,6 +11,7 @@ from retold.formats.claude_code.layout import owner, parts
 from retold.formats.claude_code.records import (
     BOOKKEEPING,
     LINES,
+    SPOKEN,
     TITLES,
     TREE,
     Delegation,
@@ -58,7 +59,7 @@ class _Reader:
         for agent in list(self.files):
             yield from self._subagent(agent or "", None, main)
         if not main.said and not self.started:
-            yield e.Problem("missing", "the file holds no messages", self.source.name)
+            yield self.source.missing("the file holds no messages")
 
     def _file(self, source: Source, own: Thread) -> Iterator[e.Event]:
         is_main, owners = own.subagent is None, self.owners
@@ -76,6 +77,10 @@ class _Reader:
                     )
                     if line.uuid and line.parent_uuid in own.nodes:
                         own.nodes[line.uuid], owners[line.uuid] = own.nodes[line.parent_uuid], own
+                continue
+            if type(line.message) is not WireMessage and line.type in SPOKEN:
+                record = Misfit(whole_record(text), "it has no message")
+                yield replace(_problem(record, source, number), subagent=own.subagent)
                 continue
 
             thread = own
@@ -168,10 +173,7 @@ class _Reader:
             yield from self._file(source, Thread(agent))
         except (OSError, Unreadable) as error:
             self.started.add(agent)
-            message = f"the log of subagent {agent} cannot be read: {error}"
-            yield e.Problem(
-                "missing", message, self.source.name, lost=True, subagent=parent.subagent
-            )
+            yield self.source.lost_subagent(agent, error, parent.subagent)
 
     def _start(self, agent: str, call: str | None, parent: str | None, first: Line) -> e.Header:
         self.started.add(agent)
@@ -200,4 +202,4 @@ def _problem(found: object, source: Source, number: int) -> e.Problem:
     kind = found.value.get("type") if isinstance(found.value, dict) else None
     known = isinstance(kind, str) and kind in TREE
     problem = not_understood(found, kind if known else None, source.name, number)
-    return replace(problem, lost=kind in ("user", "assistant"))
+    return replace(problem, lost=kind in SPOKEN)

@@ -10,6 +10,7 @@ from retold.model.usage import Usage
 from retold.model.value import Json
 
 TREE = frozenset({"user", "assistant", "system", "attachment", "progress"})
+SPOKEN = ("user", "assistant")
 TITLES = ("summary", "ai-title", "custom-title")
 """From the weakest to the strongest."""
 BOOKKEEPING = frozenset(
@@ -42,7 +43,6 @@ class WireBlock(Shape):
     tool_use_id: str | None = None
     content: Any = None
     is_error: bool | None = None
-    source: Any = None
 
 
 class CacheWrites(Shape):
@@ -61,7 +61,7 @@ class WireUsage(Shape):
     cache_creation: CacheWrites | None = None
     server_tool_use: ServerTools | None = None
 
-    def usage(self, lower_bound: bool) -> Usage:
+    def usage(self, cost: float | None, lower_bound: bool) -> Usage:
         read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
         return Usage(
             (self.input_tokens or 0) + read + written,
@@ -71,7 +71,7 @@ class WireUsage(Shape):
             (self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens) or 0,
             0,
             (self.server_tool_use and self.server_tool_use.web_search_requests) or 0,
-            None,
+            cost if cost and cost > 0 else None,
             lower_bound,
         )
 
@@ -97,7 +97,8 @@ class Attachment(Shape, rename="camel"):
 class Line(Shape, rename="camel"):
     type: str
     uuid: str | None = None
-    parent_uuid: str | None = None
+    parent_uuid: str | None = ""
+    """None for the root of a tree. A line that does not say is no root."""
     session_id: str | None = None
     timestamp: Any = None
     cwd: str | None = None
@@ -107,6 +108,7 @@ class Line(Shape, rename="camel"):
     agent_id: str | None = None
     message: WireMessage | str | None = None
     request_id: str | None = None
+    cost_usd: float | None = msgspec.field(default=None, name="costUSD")
     is_meta: bool | None = None
     is_compact_summary: bool | None = None
     is_api_error_message: bool | None = None
@@ -125,6 +127,11 @@ class Line(Shape, rename="camel"):
 
 
 def claims(record: Json) -> bool:
+    said = record.get("type") in SPOKEN and isinstance(record.get("message"), dict)
+    return said or _is_whole(record)
+
+
+def _is_whole(record: Json) -> bool:
     """Progress lines nest copies of messages, but those lack the keys asked for here."""
     kind = record.get("type")
     if not isinstance(kind, str):
@@ -135,7 +142,7 @@ def claims(record: Json) -> bool:
     return (kind in BOOKKEEPING or kind in TITLES) and any(key in record for key in keys)
 
 
-LINES = LineDecoder[Line](Line, claims)
+LINES = LineDecoder[Line](Line, _is_whole)
 
 
 def blocks_of(content: str | list[WireBlock], line: bytes) -> list[Block]:
@@ -173,19 +180,20 @@ def _result(block: WireBlock) -> ToolResult:
     return ToolResult(result.call, result.content, "denied" if denied else "error")
 
 
-def _rare(block: Json) -> Block:
-    match block:
-        case {"type": "server_tool_use" | "mcp_tool_use", "id": str(id), "name": str(name)}:
-            return ToolCall(id, name, block.get("input"), server=True)
-        case {"type": str(kind), "tool_use_id": str(id)} if kind.endswith("_tool_result"):
-            return ToolResult(id, parts_of(block.get("content") or []))
-    return _part(block)
+def _rare(block: Any) -> Block:
+    # Most sessions never need the providers' code, which is slow to import.
+    from retold.providers.anthropic.request import NAME, read_block
+    from retold.providers.wire import MISSHAPEN
+
+    try:
+        return read_block(block)
+    except MISSHAPEN:
+        return Opaque(NAME, block)
 
 
 def _part(part: Any) -> Part:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return Text(text)
-        case {"source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
-            return Media(kind, data)
-    return Opaque("anthropic", part)
+    block = _rare(part)
+    return block if isinstance(block, Media) else Opaque("anthropic", part)

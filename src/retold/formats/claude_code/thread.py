@@ -22,13 +22,8 @@ from retold.model.value import moment
 _INTERRUPTED = "[Request interrupted by user"
 _HARNESS = (
     *("<command-name>", "<local-command-", "<bash-input>", "<bash-stdout>", "<bash-stderr>"),
-    *(
-        "<task-notification>",
-        "<user-memory-input>",
-        "<teammate-message",
-        "Caveat: The messages below",
-    ),
-    _INTERRUPTED,
+    *("<task-notification>", "<user-memory-input>", "<teammate-message"),
+    *("Caveat: The messages below", _INTERRUPTED),
 )
 
 _SLASH_COMMAND = re.compile(
@@ -59,7 +54,7 @@ class Thread:
         standing: e.Standing = "inherited" if copied else "current"
         kind, message = line.type, line.message
         before = self._tip
-        self._linked = self._linked or line.parent_uuid is not None
+        self._linked = self._linked or bool(line.parent_uuid)
         if kind == "assistant" and type(message) is WireMessage:
             if message.model == "<synthetic>" or line.is_api_error_message:
                 yield from self._notice(line, blocks_of(message.content, text), id, time, standing)
@@ -77,8 +72,7 @@ class Thread:
             self._tip = ("", self._inputs)
             yield e.Rewritten("summarising", back_to="", time=time, subagent=self.subagent)
         elif line.subtype == "api_error":
-            error, fault = _api_error(line.error)
-            yield self._failure(id, error, fault, time, standing)
+            yield self._failure(id, _api_error(line.error), None, time, standing)
         # A line that adds no message stands where its parent does.
         self.nodes[id] = (
             self._tip if self._tip is not before else self.nodes.get(line.parent_uuid, before)
@@ -98,7 +92,8 @@ class Thread:
         standing: e.Standing,
     ) -> Iterator[e.Event]:
         # Where `stop_reason` is null, the output count is the one from the stream's start.
-        usage = message.usage.usage(message.stop_reason is None) if message.usage else None
+        unfinished = message.stop_reason is None
+        usage = message.usage.usage(line.cost_usd, unfinished) if message.usage else None
         content = blocks_of(message.content, text)
         known = self._responses.get(message.id) if message.id else None
         if known and _is_same(known[1], known[2], line.request_id, usage):
@@ -195,8 +190,7 @@ class Thread:
     ) -> Iterator[e.Event]:
         """A reply that Claude Code made up itself is no model turn."""
         if line.is_api_error_message:
-            text = text_of(blocks)
-            yield self._failure(id, text, _fault_in(text, line.error), time, standing)
+            yield self._failure(id, text_of(blocks), line.error, time, standing)
         else:
             yield e.Said(
                 id,
@@ -210,10 +204,12 @@ class Thread:
             )
 
     def _failure(
-        self, id: str, error: str, kind: e.ErrorKind, time: datetime | None, standing: e.Standing
+        self, id: str, error: str, code: object, time: datetime | None, standing: e.Standing
     ) -> e.Responded:
-        return e.Responded(
-            id, error=error, error_kind=kind, standing=standing, time=time, subagent=self.subagent
+        from retold.formats.faults import failed
+
+        return replace(
+            failed(id, error, code), standing=standing, time=time, subagent=self.subagent
         )
 
     def _say(self, said: e.Said, time: datetime | None) -> e.Said:
@@ -254,22 +250,9 @@ def _is_command(blocks: list[Block]) -> bool:
     )
 
 
-def _api_error(error: Any) -> tuple[str, e.ErrorKind]:
+def _api_error(error: Any) -> str:
     status = error.get("status") if isinstance(error, dict) else None
     while isinstance(error, dict) and "message" not in error and "error" in error:
         error = error["error"]
     text = error.get("message") if isinstance(error, dict) else error
-    message = " ".join(str(part) for part in ("API Error:", status, text) if part)
-    return message, _fault_in(message, None)
-
-
-def _fault_in(text: str, code: Any) -> e.ErrorKind:
-    """The log keeps a failure's status only at the start of the text that it showed."""
-    callers = (
-        "API Error: 400",
-        "API Error: 404",
-        "API Error: 413",
-        "API Error: 422",
-        "Prompt is too long",
-    )
-    return "subject" if code == "invalid_request" or text.startswith(callers) else "infra"
+    return " ".join(str(part) for part in ("API Error:", status, text) if part)

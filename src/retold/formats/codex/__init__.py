@@ -36,10 +36,7 @@ class _Reader:
     def __init__(self, source: Source, parent: e.Parent | None, visited: set[str]) -> None:
         """With a parent, the file is read as that session's subagent."""
         self.source, self.visited = source, visited
-        opening = layout.opening_in(source.path) or Opening(
-            Path(source.name).name.partition(".")[0]
-        )
-        self.opening = opening
+        self.opening = opening = layout.opening_in(source.path) or Opening(source.stem)
         self.subagent = opening.id if parent else None
         self.meta = _meta(opening, parent)
         self.thread = Thread(_config(opening))
@@ -56,7 +53,7 @@ class _Reader:
         for id in list(self.children or ()):
             yield from self._subagent(id, None)
         if not self.thread.said:
-            yield self._problem("the file holds no messages")
+            yield self.source.missing("the file holds no messages", self.subagent)
 
     def _base(self, opening: Opening, forks: set[str]) -> Iterator[e.Event]:
         """The history that a fork refers to, in its parent's file."""
@@ -67,7 +64,8 @@ class _Reader:
             yield from self._base(parent, forks | {parent.id})
             yield from self._file(Source(path), parent, base.end_ordinal_exclusive)
         else:
-            yield self._problem(f"it continues {base.thread_id}, whose log is not beside it")
+            message = f"it continues {base.thread_id}, whose log is not beside it"
+            yield self.source.missing(message, self.subagent)
             yield e.Tainted(UNKNOWN, subagent=self.subagent)
 
     def _file(self, source: Source, opening: Opening, end: int | None) -> Iterator[e.Event]:
@@ -155,7 +153,7 @@ class _Reader:
                 raise Unreadable("it is not beside the session")
             yield from _Reader(Source(path), e.Parent(self.meta.id, call), self.visited).read()
         except (OSError, Unreadable) as error:
-            yield self._problem(f"the log of subagent {id} cannot be read: {error}", lost=True)
+            yield self.source.lost_subagent(id, error, self.subagent)
 
     def _stamped(self, made: Iterator[e.Event], time: datetime | None) -> Iterator[e.Event]:
         """The events are new and ours alone, so they are finished in place and not copied."""
@@ -166,9 +164,6 @@ class _Reader:
                 if self.thread.inherited and type(event) is e.Responded:
                     force_setattr(event, "standing", event.standing or "inherited")
             yield event
-
-    def _problem(self, message: str, lost: bool = False) -> e.Problem:
-        return e.Problem("missing", message, self.source.name, lost=lost, subagent=self.subagent)
 
 
 class _Copy:

@@ -7,12 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.formats.source import LineDecoder, whole_record
-from retold.model.blocks import (
-    Block,
-    Opaque,
-    Status,
-    ToolResult,
-)
+from retold.model.blocks import Block, Opaque, Status, ToolResult
 from retold.model.usage import Usage
 from retold.model.value import Json
 from retold.providers.responses.request import NAME, read_item
@@ -159,10 +154,7 @@ def claims(record: Json) -> bool:
 
 
 def _is_legacy_opening(record: Json) -> bool:
-    keys = record.keys()
-    return {"id", "timestamp"} <= keys <= {"id", "timestamp", "instructions", "git"} and (
-        len(keys) > 2
-    )
+    return {"id", "timestamp"} <= record.keys() <= {"id", "timestamp", "instructions", "git"}
 
 
 LINES = LineDecoder[Line](Line, claims)
@@ -248,7 +240,7 @@ def failure_told(event: Payload) -> tuple[str, Status] | None:
 
 
 _INJECTED = re.compile(
-    r"\s*(?:<(skill|\w+_\w+)[^<>]*>.*</\1>\s*$|<environment_context>|<user_instructions>"
+    r"\s*(?:<(skill|[^\W_]+_\w+)(?:\s[^<>]*)?>.*</\1>\s*$|<environment_context>|<user_instructions>"
     r"|# AGENTS\.md instructions"
     r"|Warning: (?:apply_patch was requested|The maximum number of unified))",
     re.DOTALL,

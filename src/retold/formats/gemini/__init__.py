@@ -43,6 +43,8 @@ class _Reader:
         self.convo: list[str] = []
         self.open_calls: dict[str | None, None] = {}
         self.calls: set[str | None] = set()
+        self.returned: list[Block] = []
+        """The parts of the latest reply's results."""
         self.model: str | None = None
         self.prompt: str | None = None
 
@@ -58,9 +60,7 @@ class _Reader:
         for id in list(self.children):
             yield from self._subagent(id, None)
         if not self.edits.messages:
-            yield e.Problem(
-                "missing", "the file holds no messages", self.source.name, subagent=self.subagent
-            )
+            yield self.source.missing("the file holds no messages", self.subagent)
 
     def _add(self, id: str) -> Iterator[e.Event]:
         message = self.edits.messages[id]
@@ -88,6 +88,7 @@ class _Reader:
         made += [message.id] * bool(blocks)
         self.open_calls = {block.id: None for block in blocks if type(block) is ToolCall}
         self.calls.update(self.open_calls)
+        self.returned = []
         for at, call in enumerate(message.tool_calls or ()):
             if call.agent_id:
                 yield from self._subagent(call.agent_id, call.id)
@@ -95,6 +96,7 @@ class _Reader:
                 id = f"{message.id}.{at}"
                 made[1:] = made[1:] or [id]
                 self.open_calls.pop(call.id, None)
+                self.returned += [] if isinstance(result.content, str) else result.content
                 yield e.Returned(id, result, time=moment(call.timestamp))
 
     def _input(self, message: Message, made: list[str]) -> Iterator[e.Event]:
@@ -109,12 +111,14 @@ class _Reader:
                 id = f"{message.id}.{at}"
                 made[:] = made or [id]
                 yield e.Returned(id, replace(result, call=call), time=time)
-        if results or not blocks:
+        if results:
+            blocks = [b for b in blocks if type(b) is not ToolResult and b not in self.returned]
+        if not blocks:
             return
-        origin = _origin(message)
+        origin = "harness" if results else _origin(message)
         self.prompt = message.id if origin == "person" else self.prompt
         made.append(message.id)
-        yield e.Said(message.id, blocks, "user", origin, time=time)
+        yield e.Said(message.id, blocks, "user", origin, steering=bool(results), time=time)
 
     def _reshape(self, step: Reshaped) -> Iterator[e.Event]:
         messages = self.edits.messages
@@ -171,8 +175,7 @@ class _Reader:
             if path not in self.visited:
                 yield from _Reader(Source(path), e.Parent(self.meta.id, call), self.visited).read()
         except (OSError, Unreadable) as error:
-            message = f"the log of subagent {id} cannot be read: {error}"
-            yield e.Problem("missing", message, self.source.name, lost=True, subagent=self.subagent)
+            yield self.source.lost_subagent(id, error, self.subagent)
 
 
 def _origin(message: Message) -> e.Origin:
@@ -203,7 +206,7 @@ def _meta(edits: Edits, source: Source, parent: e.Parent | None) -> e.Meta:
     named = (_WORKSPACE.search(text) for text in contexts if text.startswith(_CONTEXT))
     workspace = next((match[1].strip() for match in named if match), None)
     return e.Meta(
-        head.session_id or Path(source.name).name.partition(".")[0],
+        head.session_id or source.stem,
         "gemini-cli",
         title=head.summary,
         created_at=moment(head.start_time),

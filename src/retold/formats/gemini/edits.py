@@ -66,12 +66,14 @@ class Edits:
         self._reshape(ids[: ids.index(id)] if id in self.live else [], rewound=True)
 
     def patch(self, patch: Patch) -> None:
-        for update in patch.updates:
+        for update in (patch, *patch.updates):
             if update.id in self.messages:
                 self._merge(update)
         removed = set(patch.remove_ids)
-        order = [id for id in patch.order_ids or () if id in self.live]
-        ids = [id for id in dict.fromkeys([*order, *self.live]) if id not in removed]
+        # Those that a new order leaves out come before it.
+        order = dict.fromkeys(id for id in patch.order_ids or () if id in self.live)
+        ids = [*(id for id in self.live if id not in order), *order]
+        ids = [id for id in ids if id not in removed]
         if ids == list(self.live):
             return
         # Compression first appends its summary and copies of the messages that it keeps.
@@ -107,7 +109,7 @@ class Edits:
 def edits_of(source: Source) -> Edits:
     edits = Edits()
     first = next(filter(bytes.strip, islice(source.lines(), 10)), b"")
-    if first.decode("utf-8-sig", "replace").strip() == "{":
+    if first.decode("utf-8-sig", "replace").strip() == "{" and isinstance(source.document, dict):
         _take_document(edits, source.document, source.name, None)
         return edits
     for number, text, line in source.records(LINES):

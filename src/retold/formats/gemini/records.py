@@ -7,20 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.formats.source import LineDecoder
-from retold.model.blocks import (
-    Block,
-    Media,
-    Opaque,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from retold.model.usage import Usage
 from retold.providers.gemini.request import NAME, read_part
 from retold.providers.wire import MISSHAPEN, listed
 
 KINDS = ("user", "gemini", "info", "error", "warning")
+_HEAD = {"sessionId", "startTime", "lastUpdated", "kind", "summary", "messages"}
 _DENIED = re.compile(r"User (?:denied|did not allow)|denied by policy", re.IGNORECASE)
 
 
@@ -87,7 +80,9 @@ class Head(Shape):
     messages: list[Message] | None = None
 
 
-class Patch(Shape):
+class Patch(Message):
+    """With an id, it is itself an update."""
+
     updates: list[Message] = []
     remove_ids: list[str] = []
     order_ids: list[str] | None = None
@@ -108,7 +103,12 @@ def claims(record: Any) -> bool:
     if len(record) == 1:
         return not record.keys().isdisjoint(("$set", "$rewindTo", "$patch"))
     if "sessionId" in record:
-        return "projectHash" in record or {"startTime", "messages"} <= record.keys()
+        said = (m for m in listed(record.get("messages")) if isinstance(m, dict))
+        return (
+            "projectHash" in record
+            or ("startTime" in record and record.keys() <= _HEAD)
+            or any(message.get("type") in KINDS for message in said)
+        )
     return record.get("type") in KINDS and {"id", "timestamp", "content"} <= record.keys()
 
 
