@@ -108,3 +108,9 @@ def test_doctor_on_a_folder_shows_only_what_is_wrong(tmp_path):
     assert "2 logs, 1 with something wrong" in out
     assert "0 problems" in cli("doctor", sound).stdout
     cli("doctor", tmp_path / "empty.jsonl", status=2)
+
+
+def test_logs_inside_the_archives_folder_are_refused_and_not_passed_over(tmp_path):
+    Rollout().save(tmp_path / "logs")
+    refused = cli("archive", tmp_path / "logs", "-o", tmp_path, status=2)
+    assert "inside the archive" in refused.stderr

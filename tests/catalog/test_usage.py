@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 import time
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
-from agents import Rollout
+from agents import Chat, Rollout
 from claude import Log, use
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +18,7 @@ import retold
 from retold.catalog.filters import filters_of
 from retold.errors import RetoldError
 from retold.formats import FORMATS, find
+from retold.render.figures import print_sessions
 
 
 def claude(path, *replies, session=None, **common):
@@ -245,3 +246,51 @@ def test_the_table_explains_its_total_and_csv_keeps_text_as_text(tmp_path):
         assert words in out
     rows = csv.DictReader(io.StringIO(cli("usage", tmp_path, "--by", "project", "--csv").stdout))
     assert [(r["key"], r["input_tokens"]) for r in rows] == [("'=cmd()", "20"), ("/srv/api", "")]
+
+
+def test_copies_that_went_different_ways_are_both_listed_and_checked(tmp_path):
+    claude(tmp_path / "start.jsonl", ("a", 10, 1), session="same")
+    claude(tmp_path / "left.jsonl", ("a", 10, 1), ("b", 20, 1), session="same")
+    claude(tmp_path / "right.jsonl", ("a", 10, 1), ("c", 40, 1), session="same")
+    assert sorted(one.input_tokens for one in retold.ls(tmp_path).sessions) == [30, 50]
+    assert retold.usage(tmp_path).total.input_tokens == 70
+    policy = ("--agent", "claude", "--check", 'tool_called("Read")', "--json")
+    assert json.loads(cli("score", tmp_path, *policy).stdout)["summary"]["passed"] == 2
+    cli("show", "same")
+
+
+@pytest.mark.parametrize(("id", "paid"), [("7c0a0c1e-1111-4111-8111-111111111111", 1), ("m", 2)])
+def test_without_response_ids_only_a_uuid_marks_a_copy_in_another_session(tmp_path, id, paid):
+    for chat in (Chat(), Chat()):
+        chat.user("Go")
+        chat.reply("Done", id=id)
+        chat.save(tmp_path)
+    assert retold.usage(tmp_path).total.requests == paid
+
+
+@pytest.mark.parametrize(
+    ("typed", "since", "until"),
+    [
+        *[(day, "2026-03-01", "2026-03-01") for day in ("1 March 2026", "Mar 1, 2026")],
+        ("march 2026", "2026-03-01", "2026-03-31"),
+        ("2026", "2026-01-01", "2026-12-31"),
+    ],
+)
+def test_a_period_may_be_written_out(typed, since, until):
+    assert filters_of(typed, typed) == filters_of(since, until)
+
+
+def test_last_month_ends_where_this_one_starts():
+    last = date.today().replace(day=1) - timedelta(1)
+    assert filters_of("last month", "last month") == filters_of(last.replace(day=1), last)
+    assert filters_of(until="last month").until == filters_of("this month").since
+
+
+def test_a_list_fits_its_terminal_with_wide_characters(tmp_path, capsys, monkeypatch):
+    log = Log()
+    log.user("檢查" * 40)
+    sessions = retold.ls(log.save(tmp_path / "wide.jsonl")).sessions
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    print_sessions(sessions)
+    assert len(capsys.readouterr().out.splitlines()) == 2

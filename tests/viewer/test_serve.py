@@ -17,7 +17,7 @@ from support import RETOLD, ROOT, cli
 import retold
 from retold.server.viewer import listing
 from retold.server.viewer.app import viewer
-from retold.server.viewer.shelf import key_of
+from retold.server.viewer.shelf import Shelf, key_of
 from retold.server.viewer.watching import Watched
 
 EXAMPLE = ROOT / "examples" / "session.jsonl"
@@ -85,6 +85,12 @@ def test_no_name_reaches_a_file_outside_the_folder(client, logs):
         assert client.get(f"/api/v1/threads/{name}", headers=key).status_code == 404
     assert "About secrets" not in client.page().text + client.page(q="secrets").text
     assert "About cats" in client.page("/sessions/cats").text
+
+
+def test_a_link_out_of_the_folder_adds_nothing_to_its_totals(logs):
+    (logs / "link.jsonl").symlink_to(write(logs.parent / "outside.jsonl", "About secrets"))
+    shelf = Shelf([logs])
+    assert len(shelf.listing({}).sessions) == shelf.usage("day", {}).total.requests == 2
 
 
 def test_the_chat_api_takes_the_token_as_its_key(client):

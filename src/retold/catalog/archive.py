@@ -35,9 +35,10 @@ class Kept(Value, frozen=True):
 
 
 def files_to_keep(paths: Sequence[Path], folder: Path) -> list[Path]:
-    sessions = find(path.resolve() for path in paths)
-    files = dict.fromkeys(file for path in sessions for file in (path, *parts_of(path)))
-    folder = folder.resolve()
+    roots, folder = [path.resolve() for path in paths], folder.resolve()
+    if inside := next((root for root in roots if root.is_relative_to(folder)), None):
+        raise RetoldError(f"{inside} is inside the archive, {folder}. Choose another with -o.")
+    files = dict.fromkeys(file for path in find(roots) for file in (path, *parts_of(path)))
     return [file for file in files if not file.is_relative_to(folder)]
 
 
@@ -65,7 +66,8 @@ def _keep(folder: Path, path: Path) -> Kept:
     except Unrecognised as error:
         return Kept(name, "skipped", error=str(error) if is_log(path, error) else None)
     except (OSError, RetoldError, zstandard.ZstdError) as error:
-        return Kept(name, "failed", error=f"{name}: not archived: {error}")
+        cause = error.strerror if isinstance(error, OSError) else None
+        return Kept(name, "failed", error=f"{name}: not archived: {cause or error}")
     return Kept(name, "updated" if existed else "new", status.st_size, len(data))
 
 

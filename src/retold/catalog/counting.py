@@ -16,20 +16,29 @@ class Held(NamedTuple):
     log: Log
     entry: Entry
     superseded: bool
-    """Another log holds the same session, and no less of it."""
+    """Another log holds the same session, with all the requests that this one has."""
 
 
 def held_in(logs: Sequence[Log]) -> list[Held]:
     """The oldest first, since the oldest of the sessions that share a request made it."""
     entries = [(log, log.entry) for log in logs if type(log.entry) is Entry]
     entries.sort(key=lambda pair: (-pair[1].messages, pair[1].path.endswith(".zst"), pair[1].path))
-    fullest: dict[Hashable, Log] = {}
-    held = [
-        Held(log, entry, fullest.setdefault(identity(log, entry), log) is not log)
-        for log, entry in entries
-    ]
+    kept: dict[Hashable, list[Log]] = {}
+    held = []
+    for log, entry in entries:
+        fuller = kept.setdefault(identity(log, entry), [])
+        superseded = any(_holds(other, log) for other in fuller)
+        fuller += [] if superseded else [log]
+        held.append(Held(log, entry, superseded))
     held.sort(key=lambda one: (one.superseded, one.entry.started, one.entry.last_active))
     return held
+
+
+def _holds(fuller: Log, log: Log) -> bool:
+    """Two copies of a session may each have been continued in their own way."""
+    return fuller.keys.startswith(log.keys) or set(_keys(fuller)).issuperset(
+        key for key in _keys(log) if key > 0
+    )
 
 
 def identity(log: Log, entry: Entry) -> Hashable:

@@ -1,6 +1,7 @@
 """Which sessions and requests a question is about."""
 
 import re
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from fnmatch import fnmatchcase
 from math import inf
@@ -62,6 +63,7 @@ def fits(wanted: str | None, name: str | None) -> bool:
 _AGO = re.compile(r"(\d+)\s*(h|d|w)(?:ours?|ays?|eeks?)?(?: ago)?")
 _DAY = re.compile(r"(\d{4})[-/.](\d\d?)(?:[-/.](\d\d?))?|(\d{4})(\d\d)(\d\d)")
 _HOURS = {"h": 1, "d": 24, "w": 168}
+_WRITTEN_OUT = {"%d %b %Y": "%Y-%m-%d", "%b %d %Y": "%Y-%m-%d", "%b %Y": "%Y-%m"}
 
 
 def _period(given: str | date, name: str) -> tuple[float, float]:
@@ -72,13 +74,31 @@ def _period(given: str | date, name: str) -> tuple[float, float]:
     except (ValueError, OverflowError, OSError):
         raise RetoldError(
             f"{name}: cannot read {given!r} as a time. Put the year first (2026-03-01, 2026-03, "
-            "2026-03-01T14:30), or use today, yesterday, 12h, 7d or 2w."
+            "2026-03-01T14:30), or use today, yesterday, this month, last month, 12h, 7d or 2w."
         ) from None
 
 
+def _in_figures(text: str) -> str:
+    """A day or month that is given in words, with the year first."""
+    today = date.today()
+    named = {
+        "today": str(today),
+        "yesterday": str(today - timedelta(1)),
+        "this month": f"{today:%Y-%m}",
+        "last month": f"{today - timedelta(today.day):%Y-%m}",
+    }
+    words = " ".join(re.split(r"[\s,-]+", text))
+    for form, figures in _WRITTEN_OUT.items():
+        for spelling in (form, form.replace("%b", "%B")):
+            with suppress(ValueError):
+                return datetime.strptime(words, spelling).strftime(figures)
+    return named.get(words, text)
+
+
 def _bounds(text: str) -> tuple[datetime, datetime]:
-    if text in ("today", "yesterday"):
-        text = str(date.today() - timedelta(days=text == "yesterday"))
+    text = _in_figures(text)
+    if len(text) == 4 and text.isdecimal():
+        return datetime(int(text), 1, 1), datetime(int(text) + 1, 1, 1)
     if match := _DAY.fullmatch(text):
         year, month, *day = map(int, filter(None, match.groups()))
         first = datetime(year, month, day[0] if day else 1)

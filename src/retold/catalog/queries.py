@@ -115,7 +115,10 @@ def locate(prefix: str, progress: Progress | None = None) -> Path:
         paths = [path for log in logs if (path := Path(os.fsdecode(log.path))).exists()]
         return held_in(index.refreshed(paths, False, None))
 
-    held = [one for one in with_store(lambda store: work(Index(store))) if not one.superseded]
+    held = [one for one in _with_index(work) if not one.superseded]
+    # Of a session's copies that went different ways, an id names the one that was used last.
+    held.sort(key=lambda one: one.entry.last_active)
+    held = list({identity(one.log, one.entry): one for one in held}.values())
     found = [one for one in held if one.entry.id == prefix] or [
         one for one in held if one.entry.id.lower().startswith(prefix.lower())
     ]
@@ -147,6 +150,10 @@ def _ask(
             raise Unreadable(others + skipped[0].reason)
         return answer(index, held_in(logs), skipped)
 
+    return _with_index(work)
+
+
+def _with_index(work: Callable[[Index], T]) -> T:
     return with_store(lambda store: work(Index(store)))
 
 

@@ -1,5 +1,6 @@
 """A session's spend as a list of requests, each with a key that its copies share."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from hashlib import blake2b
@@ -9,13 +10,16 @@ from msgspec.structs import replace
 
 from retold.model.history import Attempt, Message
 from retold.model.usage import Totals, Usage
-from retold.model.value import Value, json_text
+from retold.model.value import Value, is_plausible, json_text
 from retold.session.session import Span
 from retold.session.spend import COUNTS, added, billed
+
+_UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 
 
 class Request(Value, frozen=True, array_like=True):
     key: int
+    """Negative where it is provisional: a later copy of the log may give it another."""
     time: datetime | None
     model: str | None
     usage: Usage | None
@@ -40,8 +44,7 @@ def is_incomplete(span: Span) -> bool:
 
 
 def plausible(time: datetime | None) -> datetime | None:
-    """A placeholder such as the year 1 is unknown, and beyond what local time can express."""
-    return time if time and 1970 < time.year < 3000 else None
+    return time if time and is_plausible(time) else None
 
 
 def _own(span: Span) -> Iterator[Request]:
@@ -70,12 +73,14 @@ def _own(span: Span) -> Iterator[Request]:
 
 def _identity(span: Span, attempt: Attempt, answer: Message | None) -> int:
     """The response id with the input counts, since gateways and test servers reuse ids."""
-    name = attempt.response_id or f"{span.meta.id}/{attempt.id}"
+    name = attempt.response_id or (
+        attempt.id if _UUID.fullmatch(attempt.id) else f"{span.meta.id}/{attempt.id}"
+    )
     if usage := attempt.usage:
         # Trials of one task may share a session's name and a prompt, but hardly an output.
         output = "" if attempt.response_id else usage.output_tokens
         return _key(name, usage.input_tokens, f"{usage.cache_read_tokens} {output}")
-    return _key(name, json_text(answer.content) if answer else "", "")
+    return -_key(name, json_text(answer.content) if answer else "", "")
 
 
 def _key(name: str, first: object, second: object) -> int:
@@ -100,7 +105,7 @@ def _as_stated(span: Span, totals: Totals, found: list[Request]) -> list[Request
             for r in found
         ]
     time, model = (found[-1].time, found[-1].model) if found else (None, span.meta.model)
-    key = _key(span.meta.id, "totals", stated)
+    key = -_key(span.meta.id, "totals", stated)
     return [*found, Request(key, time, model, Usage(**rest), 0, 0, billed=False)]
 
 

@@ -6,8 +6,9 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
+from unicodedata import east_asian_width
 
 from retold.catalog.results import Listed, Match, Report, Row
 from retold.catalog.tallies import Figures
@@ -44,7 +45,7 @@ def print_sessions(sessions: Sequence[Listed]) -> None:
     print_table(
         headers,
         [
-            [(row[0], "cyan"), *row[1:], one_line(one.title, max(room, 10))]
+            [(row[0], "cyan"), *row[1:], _cut(one_line(one.title, room + 10), max(room, 10))]
             for row, one in zip(rows, sessions, strict=True)
         ],
         right=("Runs", "Cost"),
@@ -127,7 +128,7 @@ def _match_lines(matches: Sequence[Match]) -> Iterator[list[tuple[str, str]]]:
     for _, group in groupby(matches, lambda match: match.path):
         first, *_ = found = list(group)
         id, about = ids[first.session], f"  {_local(first.time)}  {first.agent}  "
-        about += one_line(first.title, max(10, width - len(id + about)))
+        about += _cut(one_line(first.title, 200), max(10, width - len(id + about)))
         yield [(_flat(id), "id"), (_flat(about), "")]
         for match in found:
             words = [
@@ -138,10 +139,10 @@ def _match_lines(matches: Sequence[Match]) -> Iterator[list[tuple[str, str]]]:
                 match.kind,
             ]
             place = f"  {_flat(' '.join(str(word) for word in words if word))}: "
-            room = max(20, width - len(place) - len(match.match))
+            room = max(20, width - len(place) - _width(match.match))
             before, after = _flat(match.before, True).lstrip(), _flat(match.after, True).rstrip()
-            before = _cut(before, max(room // 3, room - len(after)), from_start=True)
-            after = _cut(after, room - len(before), from_start=False)
+            before = _cut(before, max(room // 3, room - _width(after)), from_start=True)
+            after = _cut(after, room - _width(before))
             yield [(place, "place"), (before, ""), (_flat(match.match), "match"), (after, "")]
         yield []
 
@@ -196,14 +197,23 @@ def _room(headers: Sequence[str], rows: Sequence[Sequence[str]], in_a_pipe: int)
     """The width that these columns leave on the screen."""
     if not sys.stdout.isatty():
         return in_a_pipe
-    used = sum(max(map(len, column)) + 2 for column in zip(headers, *rows, strict=True))
+    used = sum(max(map(_width, column)) + 2 for column in zip(headers, *rows, strict=True))
     return shutil.get_terminal_size().columns - used
 
 
-def _cut(text: str, width: int, from_start: bool) -> str:
-    if len(text) <= width:
+def _cut(text: str, width: int, from_start: bool = False) -> str:
+    if _width(text) <= width:
         return text
-    return f"…{text[1 - width :]}" if from_start else f"{text[: width - 1]}…"
+    widths = accumulate(map(_width, reversed(text) if from_start else text))
+    count = sum(1 for _ in takewhile(width.__gt__, widths))
+    return f"…{text[len(text) - count :]}" if from_start else f"{text[:count]}…"
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells, of which a Chinese character takes two."""
+    if text.isascii():
+        return len(text)
+    return len(text) + sum(east_asian_width(letter) in "WF" for letter in text)
 
 
 def _flat(text: str, squeeze: bool = False) -> str:

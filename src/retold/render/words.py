@@ -10,15 +10,8 @@ from retold.session.session import Run, Session
 from retold.session.spend import Spend
 
 _TELLING = (
-    "file_path",
-    "path",
-    "pattern",
-    "query",
-    "url",
-    "description",
-    "prompt",
-    "skill",
-    "name",
+    *("file_path", "path", "pattern", "query", "url"),
+    *("description", "prompt", "skill", "name"),
 )
 
 
@@ -39,13 +32,9 @@ def duration(ms: float) -> str:
 
 
 def dollars(amount: float) -> str:
-    return (
-        f"${amount:,.2f}"
-        if amount >= 1 or amount == 0
-        else f"${amount:.4f}"
-        if amount >= 1e-4
-        else "<$0.0001"
-    )
+    if amount >= 1 or amount == 0:
+        return f"${amount:,.2f}"
+    return f"${amount:.4f}" if amount >= 1e-4 else "<$0.0001"
 
 
 def tokens(spend: Spend) -> str:

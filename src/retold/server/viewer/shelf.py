@@ -23,6 +23,7 @@ class Shelf:
         """With no paths, it holds what is in the usual folders."""
         self._roots = [path.resolve() for path in paths]
         self._files: dict[str, Path] = {}
+        self._refused = False
 
     def listing(self, filters: Given) -> Listing:
         found = queries.ls(*self._roots, **filters)
@@ -32,7 +33,9 @@ class Shelf:
         return self._admitted(queries.search(text, *self._roots, **filters).matches)
 
     def usage(self, by: str, filters: Given) -> Report:
-        return queries.usage(*self._roots, by=by, **filters)
+        """Of the sessions that a listing has admitted. Whole folders are quicker to ask about."""
+        paths = [Path(one.path) for one in self.listing({}).sessions] if self._refused else []
+        return queries.usage(*paths or self._roots, by=by, **filters)
 
     def threads(self) -> dict[str, Path]:
         """By session id and, as `retold.asgi` names them, by file name. The latest wins."""
@@ -47,7 +50,9 @@ class Shelf:
         return path if path and self._is_inside(path) else None
 
     def _admitted(self, found: list[T]) -> list[T]:
-        inside = {path for path in {one.path for one in found} if self._is_inside(Path(path))}
+        paths = {one.path for one in found}
+        inside = {path for path in paths if self._is_inside(Path(path))}
+        self._refused |= inside != paths
         self._files.update((key_of(path), Path(path)) for path in inside)
         return [one for one in found if one.path in inside]
 
