@@ -110,7 +110,17 @@ def scripted_model(request):
         id = f"call_{len(request.content)}"
         message["tool_calls"] = [{"id": id, "type": "function", "function": function}]
     choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if call else "stop"}
-    return httpx2.Response(200, json={"model": "scripted", "choices": [choice]})
+    # Its tokens are the words that it read and wrote, and a script costs nothing.
+    usage = {
+        "prompt_tokens": words(request.content),
+        "completion_tokens": words(message),
+        "cost": 0,
+    }
+    return httpx2.Response(200, json={"model": "scripted", "choices": [choice], "usage": usage})
+
+
+def words(value):
+    return len(re.findall(r"\w+", str(value)))
 
 
 def main():

@@ -73,7 +73,10 @@ async def answer(rec: retold.Recorder, text: str) -> None:
     for _ in range(MAX_TURNS):
         messages = retold.messages_for(rec.session, "openai")
         async with client.chat.completions.stream(
-            model=MODEL or "stand-in", messages=messages, tools=TOOLS
+            model=MODEL or "stand-in",
+            messages=messages,
+            tools=TOOLS,
+            stream_options={"include_usage": True},  # Without this, the cost is unknown.
         ) as stream:
             reply = (await stream.get_final_completion()).choices[0].message
         if not reply.tool_calls:

@@ -12,7 +12,7 @@ import retold
 from retold.formats.log import line_of
 from retold.model import events as e
 from retold.model.blocks import Opaque, ToolCall
-from retold.providers import PROVIDERS, framing, provider_at
+from retold.providers import PROVIDERS, provider_at, splitting
 from retold.providers.decoder import MAX_PROBLEMS
 from retold.providers.failures import CUT_SHORT, Failure, classify, failure_of, retry_after
 from retold.session.chat import chat_items
@@ -434,7 +434,7 @@ def test_limits(provider, monkeypatch):
     deep = b"data: " + b'{"error":' * 100_000 + b"\n\n"
     assert decoded(provider, deep)[0].problems
     assert len(decoded(provider, b"data: x\n\n" * 1000)[0].problems) == MAX_PROBLEMS
-    monkeypatch.setattr(framing, "MAX_PENDING", 1000)
+    monkeypatch.setattr(splitting, "MAX_PENDING", 1000)
     for endless in (b"data: " + b"x" * 2000, b"data: x\n" * 2000, b"{" * 2000, b"x\n" * 2000):
         events, _ = events_of(provider, endless, 100)
         assert "is over" in fold(events).runs[0].error

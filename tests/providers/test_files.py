@@ -69,6 +69,18 @@ def test_conversations_that_are_mixed_up_are_kept_apart(read):
     assert "KEY" not in repr(session.events)
 
 
+def test_a_title_that_is_asked_for_first_is_not_the_session(read):
+    session = read(
+        har(entry("t", "T"), entry("a", "A", 1), entry("x", "X", 2), entry("aAb", "B", 3))
+    )
+    assert [outputs(part) for part in session.tree()] == [["A", "B"], ["T"], ["X"]]
+    assert (session.meta.id, session.problems, session.spend().input_tokens) == (
+        "file.json",
+        [],
+        40,
+    )
+
+
 def test_a_body_in_base64(read):
     packed = entry("a", "É")
     content = packed["response"]["content"]

@@ -177,3 +177,24 @@ def test_export_reports_repairs(tmp_path):
     done = cli("export", path, "--to", "openai")
     assert [m["role"] for m in json.loads(done.stdout)] == ["system", "user", "assistant", "tool"]
     assert "message 1: the call to f (t) has no result" in done.stderr
+
+
+@every_provider
+@pytest.mark.parametrize("odd", [None, 1.5, "x", [], [1], {"type": 1}, {"type": "text"}])
+def test_what_was_kept_of_a_provider_may_be_of_any_shape(provider, odd):
+    kinds = ("code_interpreter_call", "code_execution_tool_result")
+    extra = {provider: {"type": kinds[provider == "anthropic"], "json": True}}
+    opaque = Opaque(provider, odd)
+    ran = [ToolCall("s", "run", odd, server=True, extra=extra), ToolResult("s", "{", extra=extra)]
+    thought = Reasoning("", "signed", provider, {provider: {"reasoning_details": odd}})
+    messages = [
+        e.Said("1", [opaque]),
+        e.Said("2", [Text("Question")]),
+        e.Said("3", [thought, *ran, opaque, ToolCall("c", "f", {})], "assistant", "model"),
+        e.Said("4", [ToolResult("c", [opaque, Text("Result")], extra=extra)]),
+    ]
+    settings = dict.fromkeys(("output_config", "reasoning", "generationConfig"), odd)
+    written = json.dumps(
+        request_body(provider, Config("m", settings={provider: settings}), messages)
+    )
+    assert "Question" in written and "Result" in written

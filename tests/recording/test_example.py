@@ -19,3 +19,10 @@ def test_the_example_agent_denies_a_leak_and_goes_on_with_a_real_server(serve, l
     session = retold.read(log)
     assert [call.status for call in session.calls()] == ["ok", "ok", "denied"]
     assert len(mock.requests[0].messages) == len(session.convo.messages) == 10
+
+
+def test_the_scripted_model_reports_its_counts_and_costs_nothing(log):
+    agent(log)
+    session = retold.read(log)
+    read = [attempt.usage.input_tokens for attempt in session.attempts]
+    assert (read == sorted(set(read)), len(read), session.spend().cost_usd) == (True, 4, 0)

@@ -16,6 +16,7 @@ from retold.formats.log import lines_of, lock_path
 from retold.model import events as e
 from retold.model.blocks import Citation, Reasoning, Text, ToolCall, ToolResult
 from retold.model.config import Config, ToolSpec
+from retold.session import frames as framing
 from retold.session.chat import chat_items
 from retold.session.fold import Fold, fold
 from retold.session.frames import Framer, frames
@@ -61,6 +62,7 @@ def random_session(random):
             *[e.Responded(some, content)] * 2,
             *[e.Delta(some, pick([0, 1]), pick(WORDS))] * 3,
             *[e.Returned(f"t{n}", result())] * 2,
+            *[e.Responded(said[-1], [block()])] * 3,
             e.Delta(some, index, pick(WORDS)),
             e.Responded(some, error="down", standing="withdrawn"),
             e.Amended(some, index, pick(ARGUMENTS), citations=pages()),
@@ -204,3 +206,16 @@ def test_an_error_is_made_fit_to_send_live_and_fetched(error, public):
     call = ToolCall("toolu_0123", "look", {})
     events = [*OPENING, e.Responded("a", [call]), e.RunEnded("failed", error)]
     assert list(frames(events))[-1].message == fold(events).runs[0].chat().error == public
+
+
+def test_each_call_of_a_long_message_is_looked_at_a_few_times(monkeypatch):
+    looked, item_of, calls = [], framing.item_of, range(300)
+    monkeypatch.setattr(framing, "item_of", lambda call: looked.append(call) or item_of(call))
+    sent = outline(
+        *[e.Responded("a", [b]) for n in calls for b in (Text("x"), ToolCall(str(n), "look"))],
+        *[e.Amended("a", 2 * n + 1, {"n": n}) for n in calls],
+        *[e.Returned(f"t{n}", ToolResult(str(n))) for n in reversed(calls)],
+        e.RunEnded("completed"),
+    )
+    assert sent.count(("tool_end", "ok")) == len(calls)
+    assert len(looked) <= 5 * len(calls)

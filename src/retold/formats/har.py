@@ -1,7 +1,7 @@
 """A HAR file of model traffic, read by the decoders that read it live.
 
-The first conversation in the file is the session. Any other that is mixed in with it, such as a
-request for a title, becomes a subagent.
+One conversation in the file is the session. Any other that is mixed in with it, such as a request
+for a title, becomes a subagent.
 """
 
 import base64
@@ -19,6 +19,7 @@ from retold.model.value import Value, moment
 from retold.providers import Provider, provider_at
 from retold.providers.exchange import affinity, news
 from retold.providers.failures import Failure
+from retold.providers.leading import leading_events
 from retold.providers.wire import Request
 from retold.session.fold import Fold
 
@@ -79,7 +80,9 @@ def events(source: Source) -> Iterator[e.Event]:
     if all(moment(entry.started_date_time) for _, _, entry in exchanges):
         exchanges.sort(key=lambda exchange: moment(exchange[2].started_date_time) or 0)
     for exchange in exchanges:
-        yield from reader.read(*exchange)
+        reader.read(*exchange)
+    session = reader.folding.session
+    yield from leading_events(session) or session.events
 
 
 class _Reader:
@@ -93,7 +96,7 @@ class _Reader:
         kind: Any = "damaged" if lost else "missing"
         return e.Problem(kind, f"entry {number}: {message}", self.file, lost=lost)
 
-    def read(self, number: int, provider: Provider, entry: Entry) -> Iterator[e.Event]:
+    def read(self, number: int, provider: Provider, entry: Entry) -> None:
         attempt, began = str(number), moment(entry.started_date_time)
         request, asked, sent = None, list[e.Event](), entry.request.post_data
         try:
@@ -108,13 +111,13 @@ class _Reader:
             meta = e.Meta(subagent or self.name, "har", created_at=began, parent=parent)
             model = request.config.model if request else None
             header = e.header(replace(meta, provider=provider.name, model=model))
-            yield from self._folded([header], subagent, began, number)
+            self._fold([header], subagent, began, number)
         self.open = [*(other for other in self.open[-MAX_OPEN:] if other != subagent), subagent]
         asked += news(self.folding.thread(subagent), request, attempt) if request else ()
-        yield from self._folded(asked or [e.Responded(attempt)], subagent, began, number)
+        self._fold(asked or [e.Responded(attempt)], subagent, began, number)
         took = timedelta(milliseconds=min(max(entry.time or 0, 0), 1e9))
         answered = self._response(number, provider, entry.response or Received())
-        yield from self._folded(answered, subagent, began and began + took, number)
+        self._fold(answered, subagent, began and began + took, number)
 
     def _conversation(self, request: Request | None, number: int) -> str | None:
         if request is None or not self.open:
@@ -144,12 +147,10 @@ class _Reader:
         message = "its response's body was not saved; export the HAR with content"
         return [self.problem(number, message, lost=True), e.Responded(str(number), stop="unknown")]
 
-    def _folded(
+    def _fold(
         self, events: list[e.Event], subagent: str | None, time: datetime | None, number: int
-    ) -> Iterator[e.Event]:
+    ) -> None:
         for event in events:
             if type(event) is e.Problem and event.file is None:
                 event = replace(event, message=f"entry {number}: {event.message}", file=self.file)
-            event = replace(event, subagent=subagent, time=time)
-            self.folding.feed(event)
-            yield event
+            self.folding.feed(replace(event, subagent=subagent, time=time))

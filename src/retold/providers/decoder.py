@@ -14,8 +14,8 @@ from retold.model.blocks import Block, Citation, Reasoning, Text, ToolCall, pars
 from retold.model.usage import Usage
 from retold.model.value import loads
 from retold.providers.failures import CUT_SHORT, Failure, failure_of
-from retold.providers.framing import MAX_PENDING, Framer, TooLarge, documents
-from retold.providers.wire import MISSHAPEN, made_up_id
+from retold.providers.splitting import MAX_PENDING, Splitter, TooLarge, documents
+from retold.providers.wire import MISSHAPEN, as_value, made_up_id
 
 MAX_PROBLEMS = 20
 """For one response. The last one says that there are more."""
@@ -48,7 +48,7 @@ class Decoder:
         self._open_calls: dict[int, Any] = {}
         self._facts: dict[str, Any] = {}
         self._problems: set[str] = set()
-        self._framer: Framer | None = Framer(None if status < 300 else False)
+        self._splitter: Splitter | None = Splitter(None if status < 300 else False)
 
     def take(self, chunk: Any) -> None:
         raise NotImplementedError
@@ -58,29 +58,29 @@ class Decoder:
 
     def feed(self, chunk: bytes) -> list[e.Event]:
         out = self.out = []
-        if self._framer is None:
+        if self._splitter is None:
             return out
         try:
-            for data in self._framer.feed(chunk):
+            for data in self._splitter.feed(chunk):
                 self._read(data)
         except TooLarge:
             message = f"one piece of the response is over {MAX_PENDING // 2**20} MiB"
             self.fail(Failure(f"{message}; the rest was not read", retryable=False))
-            self._framer = None
+            self._splitter = None
             out += self._end(None)
         return out
 
     def close(self, failure: Failure | None = None) -> list[e.Event]:
         """The last events. `failure` is why the bytes stopped, and counts if that was early."""
-        framer, self._framer, self.out = self._framer, None, []
-        if framer is None:
+        splitter, self._splitter, self.out = self._splitter, None, []
+        if splitter is None:
             return []
         try:
-            last, text = framer.close()
+            last, text = splitter.close()
         except TooLarge:
             last, text = [], ""
         if self.status >= 300:
-            self.fail(failure_of(self.status, _value(text), self.headers))
+            self.fail(failure_of(self.status, as_value(text), self.headers))
         else:
             # What is torn here is the cut itself, which the attempt's error reports.
             for data in last:
@@ -109,7 +109,7 @@ class Decoder:
             except ValueError:
                 # Half a character is legal in JavaScript's JSON, and a delta may end in one.
                 text = data.decode(errors="replace").strip()
-                if text in ("", "[DONE]") or (may_be_torn and _value(text) is text):
+                if text in ("", "[DONE]") or (may_be_torn and as_value(text) is text):
                     return
                 chunk = self.parse(msgspec.json.encode(loads(text)))
             self.take(chunk)
@@ -203,15 +203,8 @@ class Decoder:
 
     def end_calls(self) -> None:
         for index in list(self._open_calls):
-            self.end_call(index, whole=self._framer is not None or self.finished)
+            self.end_call(index, whole=self._splitter is not None or self.finished)
 
 
 def _is_torn(text: str) -> bool:
-    return text.startswith(("{", "[")) and _value(text) is text
-
-
-def _value(text: str) -> Any:
-    try:
-        return loads(text)
-    except (ValueError, RecursionError):
-        return text
+    return text.startswith(("{", "[")) and as_value(text) is text

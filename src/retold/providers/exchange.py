@@ -32,10 +32,10 @@ def news(thread: Thread, request: Request, attempt: str) -> list[e.Event]:
 
 def opening(request: Request, attempt: str, aside: bool = False) -> e.Responded:
     """The attempt's first event. For an aside it is the only one that the request gives."""
-    model, provider = request.config.model, request.config.provider
     if not aside:
         return e.Responded(attempt)
-    return e.Responded(attempt, model=model, provider=provider, aside=True)
+    config = request.config
+    return e.Responded(attempt, model=config.model, provider=config.provider, aside=True)
 
 
 def changes(thread: Thread, request: Request, name: str) -> Iterator[e.Event]:

@@ -13,7 +13,7 @@ from retold.model.config import Config
 from retold.model.events import Role, Said
 from retold.model.value import Json, Value, loads
 from retold.providers import Provider, provider_named
-from retold.providers.wire import made_up_id, own, rest, tool_name
+from retold.providers.wire import MISSHAPEN, made_up_id, own, rest, tool_name
 from retold.session.diff import Turn
 from retold.session.session import Session
 
@@ -166,8 +166,15 @@ class _Mending:
             paused = paused and attempt.stop is not None and attempt.error is None
         whole = block.raw is None and block.arguments is not None
         blocks = [block, *map(self._block, answers)]
-        sendable = all(self.provider.accepts(each, "assistant") for each in blocks)
-        return whole and sendable and (bool(answers) or paused)
+        return whole and (bool(answers) or paused) and self._takes(blocks, "assistant")
+
+    def _takes(self, blocks: list[Block], role: Role) -> bool:
+        """What was kept of a provider's own may be of any shape, and only writing it tells."""
+        try:
+            accepted = all(self.provider.accepts(block, role) for block in blocks)
+            return accepted and bool(self.provider.write([Said("", blocks, role)]))
+        except MISSHAPEN:
+            return False
 
     def _call(self, at: int, call: ToolCall) -> ToolCall:
         id, name = call.id, tool_name(call.name)
@@ -199,7 +206,8 @@ class _Mending:
             self._note(at, f"{_describe(block)} has {len(places)} results; they were joined")
         if any(self.convo[between].role == "assistant" for between in range(turn_end + 1, at)):
             self._note(at, f"the result of {_describe(block)} came late; moved up to its call")
-        extra = None if block.server else last.extra
+        special = "type" in own(block, self.provider.name) and not block.server
+        extra = last.extra if special and len(places) == 1 else None
         if len(places) == 1 and isinstance(last.content, str):
             return ToolResult(id, last.content, last.status, extra=extra)
         parts: list[Any] = []
@@ -216,7 +224,7 @@ class _Mending:
             # Blank blocks are refused, but the space between two pieces of prose matters.
             if blocks and type(last := blocks[-1]) is Text and role == "assistant":
                 blocks[-1] = replace(last, text=last.text + block.text)
-        elif self.provider.accepts(block, role):
+        elif type(block) is Text or self._takes([block], role):
             blocks.append(block)
         else:
             self._cannot_take(at, _describe(block))

@@ -15,7 +15,7 @@ from retold.model.blocks import Block, Citation, Media, Reasoning, Text, ToolCal
 from retold.model.config import Config, ToolSpec
 from retold.model.events import Origin, Role, Said
 from retold.model.secrets import Masker
-from retold.model.value import Json, Value, json_text
+from retold.model.value import Json, Value, json_text, loads
 
 MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """What reading JSON of an unexpected shape raises."""
@@ -64,7 +64,11 @@ def own(
     holder: Text | Reasoning | Media | ToolCall | ToolResult | Citation | ToolSpec, provider: str
 ) -> Json:
     """What was kept for this provider."""
-    found = holder.extra and holder.extra.get(provider)
+    return object_at(holder.extra, provider)
+
+
+def object_at(holder: Json | None, key: str) -> Json:
+    found = holder and holder.get(key)
     return found if isinstance(found, dict) else {}
 
 
@@ -85,6 +89,14 @@ def listed(value: Any) -> list[Any]:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json_text(value)
+
+
+def as_value(text: str) -> Any:
+    """What the text says in JSON, or else the text itself."""
+    try:
+        return loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def media_at(url: str, media_type: str, name: Any = None, extra: Json | None = None) -> Media:
@@ -158,8 +170,7 @@ def config_of(provider: str, settings: Json, tools: Iterable[ToolSpec], **known:
 
 
 def settings_of(config: Config, provider: str) -> Json:
-    found = config.settings.get(provider)
-    return dict(found) if isinstance(found, dict) else {}
+    return object_at(config.settings, provider)
 
 
 def function_spec(provider: str, given: Json, schema: str, *read: str) -> ToolSpec:

@@ -6,12 +6,14 @@ has grown, so nobody who records ever waits for the disk.
 
 import os
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from retold.errors import RetoldError
-from retold.formats.log import line_of, lock_path
+from retold.formats.log import line_of, lines_of, lock_path
 from retold.formats.source import MAX_LINE
+from retold.home import write_private
 from retold.model.events import Event, RunEnded
 
 SYNC_SECONDS = 1.0
@@ -137,6 +139,12 @@ class Writer:
             f"{self.path}: the log cannot be written ({error.strerror or error}). "
             "What it already holds is intact, and recording can resume once that is put right."
         )
+
+
+def rewrite(path: Path, events: Iterable[Event]) -> None:
+    """Replace a log that is closed, in one step."""
+    with closing(Writer(path)):
+        write_private(path, b"".join(lines_of(events)))
 
 
 def _owner_only(name: str, flags: int) -> int:

@@ -35,7 +35,7 @@ from retold.server import sse, tokens
 from retold.server.following import START, Feeds
 from retold.server.tail import unless_new
 from retold.server.threads import Folder, Threads
-from retold.session.frames import Failure, Frame
+from retold.session.frames import Failed, Frame
 from retold.session.session import Run
 
 Authorize = Callable[[Request, str], bool | Awaitable[bool]]
@@ -160,7 +160,7 @@ class _Api:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             # The place is taken before the headers go out, so "connected" means nothing is missed.
             async with self.feeds.subscribe(path, start, run, query.getlist("channel")) as place:
-                await sse.response(place, expires - time.time(), not cursor)(scope, receive, send)
+                await sse.response(place, expires, not cursor)(scope, receive, send)
 
         return respond
 
@@ -195,7 +195,7 @@ class _Api:
         return fetched | {"error": chat.error and self.explain(chat.error)}
 
     def _wire(self, frame: Frame) -> bytes:
-        if type(frame) is Failure:
+        if type(frame) is Failed:
             frame = replace(frame, message=self.explain(frame.message))
         return sse.wire(frame)
 

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from retold.recording.off_loop import off_loop
 from retold.server.tail import Tail
-from retold.session.frames import Done, Failure, Frame, Stale, pass_of
+from retold.session.frames import Done, Failed, Frame, Stale, pass_of
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ class Feed(Generic[T]):
         for place, (frame, encoded) in enumerate(frames, len(self.entries)):
             if place == self.resting:
                 self.starts[frame.run_id] = self.starts[pass_of(frame.id)] = place
-            if isinstance(frame, Done | Failure):
+            if isinstance(frame, Done | Failed):
                 self.resting = place + 1
             self.entries.append((frame.channel, encoded))
             self.cursors.append(frame.id)
@@ -117,22 +117,23 @@ class Subscriber(Generic[T]):
         self.wake = asyncio.Event()
         self._feed = feed
         self._channels = frozenset([channels] if isinstance(channels, str) else channels)
-        self._stopped = False
+        self._interrupted = False
 
     @property
     def at_tip(self) -> bool:
         return self.cursor == self._feed.cursors[-1]
 
-    def stop(self) -> None:
-        self._stopped = True
+    def interrupt(self) -> None:
+        """Make the batch that is awaited now, or else the next, an empty one."""
+        self._interrupted = True
         self.wake.set()
 
     async def batch(self) -> list[T]:
-        """All that came since the last one, so a busy server writes less often. Empty at `stop`."""
+        """All that came since the last one, so a busy server writes less often."""
         if not self.at_tip:
             # Sending seldom blocks, so a long replay would keep everyone else waiting.
             await asyncio.sleep(0)
-        while not self._stopped:
+        while not self._interrupted:
             self.wake.clear()
             if self._feed.error:
                 raise self._feed.error
@@ -140,6 +141,7 @@ class Subscriber(Generic[T]):
                 await self.wake.wait()
             elif batch := self._take():
                 return batch
+        self._interrupted = False
         return []
 
     def _take(self) -> list[T]:

@@ -159,14 +159,14 @@ def items_of(messages: Iterable[Message], data: Payloads, opening: bool) -> list
     for piece in pieces:
         if isinstance(piece, Text):
             prose.append(piece)
-        elif item := _item(piece):
+        elif item := item_of(piece):
             end_prose()
             items.append(item)
     end_prose()
     return items
 
 
-def _item(call: Call | Datum) -> ToolItem | DataItem | None:
+def item_of(call: Call | Datum) -> ToolItem | DataItem | None:
     """None for a call of an emit tool whose arguments have not all arrived."""
     if isinstance(call, Datum):
         return DataItem(call.tool, call.payload)

@@ -2,7 +2,7 @@
 
 Each event is folded, the chat's items are compared with those already sent, and the frames are
 the difference. So a client that applies them holds the fetched run, whatever the events were.
-Text and payloads that land at a message's end need no comparing, which keeps a stream linear.
+What lands at a message's end, or resolves one call, needs no comparing: a stream stays linear.
 """
 
 from collections import defaultdict
@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.model import events as e
-from retold.model.blocks import Reasoning, Text, ToolResult
-from retold.model.history import Message
+from retold.model.blocks import Block, Reasoning, Text, ToolCall, ToolResult
+from retold.model.history import Call, Message
 from retold.model.value import Json, Value
 from retold.session.chat import (
     DataItem,
@@ -24,6 +24,7 @@ from retold.session.chat import (
     Payloads,
     TextItem,
     ToolItem,
+    item_of,
     items_of,
     public_error,
     speaks,
@@ -85,7 +86,7 @@ class Done(BaseFrame, frozen=True, tag="done"):
     kind = "done"
 
 
-class Failure(BaseFrame, frozen=True, tag="failure"):
+class Failed(BaseFrame, frozen=True, tag="failure"):
     code: Literal["subject", "infra", "interrupted"]
     message: str
     kind = "failure"
@@ -97,7 +98,7 @@ class Stale(BaseFrame, frozen=True, tag="stale"):
     kind = "stale"
 
 
-Frame = Reset | Token | Data | ToolStart | ToolEnd | Done | Failure | Stale
+Frame = Reset | Token | Data | ToolStart | ToolEnd | Done | Failed | Stale
 
 
 def frames(events: Iterable[e.Event]) -> Iterator[Frame]:
@@ -132,10 +133,8 @@ class Framer:
         if event.subagent is not None or type(event) is e.Exchanged:
             return []
         self._fold.feed(event)
-        if type(event) is e.Delta and self._live and (grown := self._live.grow(event)) is not None:
-            return grown
-        if type(event) is e.Emitted and self._live:
-            return [self._live.emit(event)]
+        if self._live and (direct := self._live.directly(event, self._fold)) is not None:
+            return list(map(self._live.stamp, direct))
         thread = self._fold.thread()
         run, out = thread.run, []
         if self._live and self._live.run is not run:
@@ -170,6 +169,8 @@ class _Segment:
         """Sent after `items`. Joining them one by one would make a long answer quadratic."""
         self.refs: dict[int, str] = {}
         """Of the tools that are pending, by their place in `items`."""
+        self.calls: dict[int, int] = {}
+        """The place in `items` of each call that shows as a tool, by the call's identity."""
         self.seq = 0
 
     def next(self) -> int:
@@ -221,25 +222,62 @@ class _Live:
         self._checksum = crc32(_encode(frame), self._checksum)
         return self._named(frame, f"{self._sent}.{self._checksum:x}")
 
-    def grow(self, delta: e.Delta) -> list[Frame] | None:
-        """The frames for more text at a message's end. None for any other delta."""
-        if (place := self._places.get(delta.message)) is None:
-            return None
-        block = self._messages[place].content[delta.index :]
-        if not delta.text or (block and type(block[0]) is Reasoning):
-            return []
-        if delta.index < 0 or len(block) != 1 or type(block[0]) is not Text:
-            return None
-        segment = self._segments[place]
-        segment.tokens.append(delta.text)
-        return [self.stamp(Token(place, segment.next(), delta.text))]
+    def directly(self, event: e.Event, folding: Fold) -> list[Frame] | None:
+        """The frames for an event whose effect is plain. None where it takes comparing."""
+        last = max(len(self._messages) - 1, 0)
+        match event:
+            case e.Delta(message=id) if id in self._places:
+                return self._grow(self._places[id], event)
+            case e.Emitted():
+                return self._append(last, DataItem(event.tool, event.payload))
+            case e.Responded(id, [block], standing=None) if self._places.get(id) == last:
+                return self._extend(last, block)
+            case e.Amended(id, index, block=None) if id in self._places:
+                content = self._messages[self._places[id]].content
+                if 0 <= index < len(content) and _amends_unseen(content[index], folding):
+                    return []
+            case e.Returned(result=result):
+                calls = folding.thread().calls.get(result.call, [])
+                if len(calls) == 1 and calls[0].results and calls[0].results[-1] is result:
+                    return self._resolve(last, calls[0])
+        return None
 
-    def emit(self, event: e.Emitted) -> Frame:
-        """A payload always lands at the end of the latest message."""
-        place = max(len(self._messages) - 1, 0)
+    def _grow(self, place: int, delta: e.Delta) -> list[Frame] | None:
+        blocks = self._messages[place].content[delta.index :]
+        if not delta.text or (blocks and type(blocks[0]) is Reasoning):
+            return []
+        if delta.index < 0 or len(blocks) != 1 or type(blocks[0]) is not Text:
+            return None
+        return self._token(place, delta.text)
+
+    def _extend(self, place: int, block: Block) -> list[Frame] | None:
+        if type(block) is Text:
+            return self._token(place, block.text) if block.text else []
+        if type(block) is not ToolCall:
+            return None if type(block) is ToolResult else []
+        call, segment = self._messages[place].calls[-1], self._segments[place]
+        if type(item := item_of(call)) is ToolItem:
+            segment.calls[id(call)] = len(segment.held())
+        return self._append(place, item) if item else []
+
+    def _resolve(self, place: int, call: Call) -> list[Frame] | None:
         segment = self._segments[place]
-        segment.held().append(DataItem(event.tool, event.payload))
-        return self.stamp(Data(place, segment.next(), event.tool, event.payload))
+        if (index := segment.calls.get(id(call), -1)) not in segment.refs:
+            return None
+        item = item_of(call)
+        assert item is not None
+        segment.items[index] = item
+        return list(self._news(place, index, item))
+
+    def _token(self, place: int, text: str) -> list[Frame]:
+        segment = self._segments[place]
+        segment.tokens.append(text)
+        return [Token(place, segment.next(), text)]
+
+    def _append(self, place: int, item: Item) -> list[Frame]:
+        held = self._segments[place].held()
+        held.append(item)
+        return list(self._news(place, len(held) - 1, None))
 
     def update(self, event: e.Event, thread: Thread) -> list[Frame]:
         first = self._first_touched(event, thread)
@@ -270,7 +308,7 @@ class _Live:
             if isinstance(item := segment.items[place], ToolItem)
         ]
         message = public_error(run.error or "", run)
-        failure = Failure("interrupted" if run.status == "interrupted" else run.error_kind, message)
+        failure = Failed("interrupted" if run.status == "interrupted" else run.error_kind, message)
         return [*cut_short, self._named(failure, "failure")]
 
     def _named(self, frame: Frame, place: str) -> Frame:
@@ -323,22 +361,39 @@ class _Live:
     def _additions(self, place: int, items: list[Item]) -> Iterator[Frame]:
         segment = self._segments[place]
         held, segment.items = segment.held(), items
-        for index, item in enumerate(items):
-            old = held[index] if index < len(held) else None
-            if isinstance(item, TextItem):
-                if text := item.content[len(old.content) if isinstance(old, TextItem) else 0 :]:
-                    yield Token(place, segment.next(), text)
-            elif isinstance(item, DataItem):
-                if old is None:
-                    yield Data(place, segment.next(), item.tool, item.payload)
-            else:
-                if old is None:
-                    self._tools += 1
-                    ref = segment.refs[index] = f"t{self._tools}"
-                    yield ToolStart(place, segment.next(), ref, item.name)
-                if item.status != "pending" and index in segment.refs:
-                    ref = segment.refs.pop(index)
-                    yield ToolEnd(ref, item.name, item.status, item.queries, item.citations)
+        calls = (call for message in self._messages[place : place + 1] for call in message.calls)
+        shown = (id(call) for call in calls if type(item_of(call)) is ToolItem)
+        tools = (index for index, item in enumerate(items) if type(item) is ToolItem)
+        segment.calls = dict(zip(shown, tools, strict=True))
+        for index in range(len(items)):
+            yield from self._news(place, index, held[index] if index < len(held) else None)
+
+    def _news(self, place: int, index: int, old: Item | None) -> Iterator[Frame]:
+        """The frames that bring a client from the old item to the one that is there now."""
+        segment = self._segments[place]
+        item = segment.items[index]
+        if isinstance(item, TextItem):
+            if text := item.content[len(old.content) if isinstance(old, TextItem) else 0 :]:
+                yield Token(place, segment.next(), text)
+        elif isinstance(item, DataItem):
+            if old is None:
+                yield Data(place, segment.next(), item.tool, item.payload)
+        else:
+            if old is None:
+                self._tools += 1
+                ref = segment.refs[index] = f"t{self._tools}"
+                yield ToolStart(place, segment.next(), ref, item.name)
+            if item.status != "pending" and index in segment.refs:
+                ref = segment.refs.pop(index)
+                yield ToolEnd(ref, item.name, item.status, item.queries, item.citations)
+
+
+def _amends_unseen(block: Block, folding: Fold) -> bool:
+    """A text's citations are never live. Only emit tools and searches show their arguments."""
+    if type(block) is ToolCall and not block.server:
+        calls = folding.thread().calls.get(block.id, [])
+        return any(call.block is block and not call.emit for call in calls)
+    return type(block) is Text
 
 
 _encode = msgspec.json.Encoder().encode

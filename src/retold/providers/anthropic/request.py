@@ -178,7 +178,7 @@ def _citation(citation: Citation) -> Json:
 def body(config: Config, messages: list[Json], stream: bool) -> Json:
     settings = wire.settings_of(config, NAME)
     functions, natives = wire.tools_of(config, NAME, "input_schema")
-    output = rest(settings.get("output_config", {}) | {"effort": config.effort})
+    output = rest(wire.object_at(settings, "output_config") | {"effort": config.effort})
     return settings | {
         "model": config.model,
         "max_tokens": config.max_tokens or MAX_TOKENS,

@@ -192,7 +192,7 @@ def body(config: Config, messages: list[Json], stream: bool) -> Json:
     settings = wire.settings_of(config, NAME)
     functions, natives = wire.tools_of(config, NAME, _SCHEMA)
     limits = {"temperature": config.temperature, "maxOutputTokens": config.max_tokens}
-    options = rest(settings.get("generationConfig", {}) | limits | {"seed": config.seed})
+    options = rest(wire.object_at(settings, "generationConfig") | limits | {"seed": config.seed})
     system = config.system_prompt
     return settings | {
         "contents": messages,

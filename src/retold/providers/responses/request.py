@@ -254,7 +254,7 @@ def _written_result(result: ToolResult, call: ToolCall) -> Json:
     output = content if isinstance(content, str) else [_written_part(part) for part in content]
     kind = own(call, NAME).get("type", "function_call") if call.raw is None else "custom_tool_call"
     if mine.get("json"):
-        output = loads(result.text or "null")
+        output = wire.as_value(result.text or "null")
     return {"type": f"{kind}_output", "call_id": result.call, "output": output} | rest(mine, "json")
 
 
@@ -281,6 +281,7 @@ def body(config: Config, messages: list[Json], stream: bool) -> Json:
         "tools": declared + natives or None,
         "max_output_tokens": config.max_tokens,
         "temperature": config.temperature,
-        "reasoning": rest(settings.get("reasoning", {}) | {"effort": config.effort}) or None,
+        "reasoning": rest(wire.object_at(settings, "reasoning") | {"effort": config.effort})
+        or None,
         "stream": stream or None,
     }

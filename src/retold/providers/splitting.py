@@ -18,7 +18,7 @@ class TooLarge(Exception):
     pass
 
 
-class Framer:
+class Splitter:
     def __init__(self, streamed: bool | None = None) -> None:
         self.streamed = streamed
         self._pending = bytearray()
