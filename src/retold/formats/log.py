@@ -1,5 +1,6 @@
 """retold's own log: one event a line, each with a sequence number."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -128,18 +129,20 @@ def lock_path(log: Path) -> Path:
 
 
 def has_writer(log: Path) -> bool:
-    if not lock_path(log).exists():
-        return False
-    from filelock import FileLock, Timeout
-
     try:
-        with FileLock(lock_path(log), blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:
-        # A folder that we may not write to: a snapshot or a backup.
-        return False
+        with lock_path(log).open("rb") as file:
+            if sys.platform == "win32":
+                from filelock import FileLock
+
+                FileLock(lock_path(log), blocking=False).acquire().lock.release()
+            else:
+                import fcntl
+
+                # Shared and read-only: readers do not meet each other, and need no right to write.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | TimeoutError)
+    return False
 
 
 def schema() -> Json:
