@@ -340,3 +340,19 @@ def test_whose_fault_a_failed_request_is(read, text, code, kind):
     log.user("a")
     log.reply(text, model="<synthetic>", isApiErrorMessage=True, error=code)
     assert [attempt.error_kind for attempt in read(log).attempts] == [kind]
+
+
+@pytest.mark.parametrize(("text", "paid"), [("b", 10), ("another", 20)])
+def test_a_response_that_a_subagent_repeats_counts_once(tmp_path, text, paid):
+    main, aside = Log(), Log(isSidechain=True)
+    for log, said, request in ((main, "b", "first"), (aside, text, "second")):
+        log.user("a")
+        log.reply(said, id="same", requestId=request)
+    aside.save(tmp_path / "s1/subagents/agent-x.jsonl")
+    assert retold.read(main.save(tmp_path / "s1.jsonl")).spend().input_tokens == paid
+
+
+def test_a_count_that_is_missing_makes_a_lower_bound(read):
+    log = Log()
+    log.reply("a", input=None)
+    assert read(log).spend().lower_bound

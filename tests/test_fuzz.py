@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -102,7 +103,9 @@ def test_damaged_files(path, tmp_path):
             session = retold.read(file)
         except retold.Unreadable:
             continue
-        exports = {to: retold.export_session(session, to).data for to in TARGETS}
+        exports = {to: retold.export_session(session, to).data for to in set(TARGETS) - {"sample"}}
+        with suppress(retold.RetoldError):  # No prompt may be left to make a sample of.
+            retold.export_session(session, "sample")
         assert atif_reading.read(json.loads(exports["atif"]))[1] == []
         assert "".join(
             terminal.plain(terminal.lines(session, terminal.Details(True, True)))

@@ -54,10 +54,11 @@ def damage(session):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: b"\n \n" + data.replace(b"\n", b"\n\n"),
         bytes.rstrip,
+        lambda data: data.replace(b"\n", b",\n"),
         gzip.compress,
         zstandard.compress,
     ],
-    ids=["bom", "crlf", "blank lines", "no last newline", "gzip", "zstd"],
+    ids=["bom", "crlf", "blank lines", "no last newline", "commas", "gzip", "zstd"],
 )
 def test_another_way_of_saving_changes_nothing(read, save):
     assert read(save(EXAMPLE)) == read(EXAMPLE)

@@ -112,7 +112,8 @@ def leaky():
 @pytest.mark.parametrize("to", TARGETS)
 def test_no_export_keeps_a_secret_when_redacted_or_made_for_sharing(to):
     data, notes = retold.export_session(leaky(), to, redact=not TARGETS[to].shared)
-    assert b"Zq7" not in data and "11 secrets masked" in notes
+    # A sample holds only a part of its session.
+    assert b"Zq7" not in data and f"{6 if to == 'sample' else 11} secrets masked" in notes
 
 
 @pytest.mark.parametrize("to", TARGETS)
@@ -190,3 +191,10 @@ def test_a_shared_page_does_not_say_where_its_log_was_kept(to):
     page = retold.export_session(fold([e.header(e.Meta("s")), problem]), to).data
     assert b"private/" not in page
     assert to != "html" or b"run.jsonl:3: a torn record" in page
+
+
+@pytest.mark.parametrize("text", ["<b>" + "`" * 99_000, "<b>" + "![" * 500_000], ids=["`", "!["])
+def test_long_hostile_prose_is_exported_as_markdown(text):
+    session = fold([e.header(e.Meta("s")), e.Responded("a", [Text(text)])])
+    page = retold.export_session(session, "markdown").data.decode()
+    assert text[3:] in page and "<b>" not in MarkdownIt().render(page)

@@ -87,6 +87,12 @@ def test_no_name_reaches_a_file_outside_the_folder(client, logs):
     assert "About cats" in client.page("/sessions/cats").text
 
 
+def test_the_start_of_an_id_names_a_session_if_it_is_unique(client, logs):
+    write(logs / "cattle.jsonl", "About cattle")
+    assert "About dogs" in client.page("/sessions/do").text
+    assert client.page("/sessions/cat").status_code == 404
+
+
 def test_a_link_out_of_the_folder_adds_nothing_to_its_totals(logs):
     (logs / "link.jsonl").symlink_to(write(logs.parent / "outside.jsonl", "About secrets"))
     shelf = Shelf([logs])

@@ -44,13 +44,13 @@ class Entry(Value, frozen=True, array_like=True, tag=0):
     incomplete: bool
 
 
-class Failure(Value, frozen=True, array_like=True, tag=1):
+class Unread(Value, frozen=True, array_like=True, tag=1):
     skipped: Skipped
 
 
 class Reading(NamedTuple):
     files: list[tuple[bytes, Stamp]]
-    entry: Entry | Failure
+    entry: Entry | Unread
     keys: bytes = b""
     requests: bytes = msgspec.msgpack.encode([])
     text: tuple[bytes, bytes] | None = None
@@ -89,7 +89,7 @@ def reading_of(with_text: bool, path: Path) -> Reading:
     except Exception as error:  # Whatever one file holds, it must not stop thousands.
         reason = error.strerror if isinstance(error, OSError) else None
         skipped = Skipped(name, f"{name}: {reason or repr(error)}", is_log=True)
-    return Reading(files[:1], Failure(skipped))
+    return Reading(files[:1], Unread(skipped))
 
 
 def is_log(path: Path, error: Exception) -> bool:

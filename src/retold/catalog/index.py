@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from retold.catalog.entries import Entry, Failure, Reading, Stamp, reading_of, stamp_of
+from retold.catalog.entries import Entry, Reading, Stamp, Unread, reading_of, stamp_of
 from retold.catalog.requests import Request
 from retold.catalog.store import Outdated
 from retold.catalog.tallies import Tally, tallies_of
@@ -29,7 +29,7 @@ _BATCH = 8 * 2**20
 class Log(Value, frozen=True, array_like=True):
     files: list[tuple[bytes, Stamp]]
     """Its own, then its subagents'."""
-    entry: Entry | Failure
+    entry: Entry | Unread
     keys: bytes
     has_text: bool
     prices: str

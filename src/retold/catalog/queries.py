@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar, Unpack
 
 from retold.catalog.counting import Held, counted_once, held_in, identity
-from retold.catalog.entries import Entry, Failure, Skipped
+from retold.catalog.entries import Entry, Skipped, Unread
 from retold.catalog.filters import Filters, Given, filters_of, fits
 from retold.catalog.index import Index, Progress
 from retold.catalog.places import default_folders
@@ -143,7 +143,7 @@ def _ask(
 
     def work(index: Index) -> T:
         logs = index.refreshed(roots or default_folders(), with_text, progress)
-        failed = sorted((log.path, log.entry.skipped) for log in logs if type(log.entry) is Failure)
+        failed = sorted((log.path, log.entry.skipped) for log in logs if type(log.entry) is Unread)
         skipped = [one for _, one in failed]
         if roots and skipped and len(skipped) == len(logs):
             others = f"none of {len(logs):,} files can be read; " * (len(logs) > 1)

@@ -89,15 +89,8 @@ class Source:
             raise Unreadable(f"{self.name}: not JSON in UTF-8 ({error})") from None
 
     def lines(self) -> Iterator[bytes]:
-        """Each line with its newline. One past the limit comes as its first bytes alone."""
         with self.open() as file:
-            read = partial(file.readline, MAX_LINE)
-            for line in iter(read, b""):
-                if len(line) == MAX_LINE and not line.endswith(b"\n"):
-                    line = TOO_LONG
-                    while (rest := file.readline(2**20)) and not rest.endswith(b"\n"):
-                        pass
-                yield line
+            yield from lines_in(file)
 
     def records(self, lines: "LineDecoder[T]") -> Iterator[tuple[int, bytes, T | Misfit | Problem]]:
         """Each record with its line's number and its own JSON."""
@@ -131,6 +124,16 @@ _SEAM = re.compile(r"\n\}(?=\s*\n\{)")
 TOO_LONG = b"{ a line past the limit"
 
 
+def lines_in(file: IO[bytes]) -> Iterator[bytes]:
+    """Each line with its newline. One past the limit comes as `TOO_LONG`."""
+    for line in iter(partial(file.readline, MAX_LINE), b""):
+        if len(line) == MAX_LINE and not line.endswith(b"\n"):
+            line = TOO_LONG
+            while (rest := file.readline(2**20)) and not rest.endswith(b"\n"):
+                pass
+        yield line
+
+
 class LineDecoder(Generic[T]):
     """Decodes one format's lines, and gets what it can from those that fail."""
 
@@ -155,7 +158,7 @@ class LineDecoder(Generic[T]):
         if not (text := text.strip("\0 \t\r\n")):
             return
         try:
-            values = [loads(text)]
+            values = [loads(text.removesuffix(","))]
         except RecursionError:
             yield problem("the JSON is nested too deeply; skipped", lost=True)
             return

@@ -14,7 +14,7 @@ from retold.model.blocks import Media, Reasoning, ToolResult
 from retold.model.history import Datum
 from retold.model.value import json_text
 from retold.render import words
-from retold.render.inert import inert
+from retold.render.inert import MAX_MARKDOWN, inert
 from retold.render.outline import Entry, Mark, Piece, RunStart, Tool, Words, outline
 from retold.session.session import Session
 
@@ -31,7 +31,7 @@ _SPEAKERS = {
 _SPECIAL = re.compile(r"([\\`*_\[\]<>|&~#!$])")
 _SUSPECT = re.compile(r"<|!\[|\]\(|\]:|```|~~~")
 _CODE_OR_MARKUP = re.compile(
-    r"(^ *(```+|~~~+).*?^ *\2|(`+)[^`\n]+\3)|(<|!(?=\[))", re.DOTALL | re.MULTILINE
+    r"(^ *(```++|~~~++).*?^ *\2|(?<!`)(`++)[^`\n]+\3)|(<|!(?=\[))", re.DOTALL | re.MULTILINE
 )
 _SAFE_LINK = re.compile(r"https?:|mailto:|[^:]*$|[^:]*/", re.IGNORECASE)
 
@@ -59,7 +59,11 @@ def fenced(text: str, language: str = "") -> str:
 
 def prose(text: str) -> str:
     text = inert(text).strip()
-    if not _SUSPECT.search(text) or _is_harmless(text):
+    if not _SUSPECT.search(text):
+        return text
+    if len(text) > MAX_MARKDOWN:
+        return fenced(text)
+    if _is_harmless(text):
         return text
     escaped = _CODE_OR_MARKUP.sub(lambda m: m[1] or ("&lt;" if m[4] == "<" else "\\!"), text)
     # A pattern cannot parse Markdown, so the parser has the last word.

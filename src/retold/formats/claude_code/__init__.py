@@ -170,7 +170,7 @@ class _Reader:
             source = Source(path)
             first = next((line for _, _, line in source.records(LINES) if type(line) is Line), None)
             yield self._start(agent, call, parent.subagent, first or Line(""))
-            yield from self._file(source, Thread(agent))
+            yield from self._file(source, Thread(agent, parent))
         except (OSError, Unreadable) as error:
             self.started.add(agent)
             yield self.source.lost_subagent(agent, error, parent.subagent)

@@ -72,7 +72,7 @@ class WireUsage(Shape):
             0,
             (self.server_tool_use and self.server_tool_use.web_search_requests) or 0,
             cost if cost and cost > 0 else None,
-            lower_bound,
+            lower_bound or self.input_tokens is None or self.output_tokens is None,
         )
 
 

@@ -34,8 +34,8 @@ _SLASH_COMMAND = re.compile(
 
 
 class Thread:
-    def __init__(self, subagent: str | None) -> None:
-        self.subagent = subagent
+    def __init__(self, subagent: str | None, parent: "Thread | None" = None) -> None:
+        self.subagent, self._parent = subagent, parent
         self.said = False
         self.nodes: dict[str | None, tuple[str, int]] = {}
         """For each line, the latest message at that point, and the input that it follows from."""
@@ -48,6 +48,8 @@ class Thread:
         self._prompt: str | None = None
         """The prompt that no response has answered yet."""
         self._responses: dict[str | None, tuple[str, str | None, Usage | None]] = {}
+        self._openings: dict[str | None, list[Block]] = {}
+        """What each response began with."""
 
     def events(self, line: Line, text: bytes, id: str, copied: bool) -> Iterator[e.Event]:
         time = moment(line.timestamp)
@@ -136,6 +138,9 @@ class Thread:
                 yield e.Configured(self._config, self._prompt, time=time, subagent=self.subagent)
             self._prompt = None
             self.said = True
+            self._openings[message.id] = content
+            if self._parent and message.id and self._parent._made(message.id, content, usage):
+                standing = "inherited"
             yield e.Responded(
                 id,
                 content,
@@ -149,6 +154,12 @@ class Thread:
             )
         self._responses[message.id] = (id, line.request_id, usage)
         self._tip = (id, self._inputs)
+
+    def _made(self, id: str, content: list[Block], usage: Usage | None) -> bool:
+        """A subagent may open with its parent's responses, under new line and request ids."""
+        return self._openings.get(id) == content and _is_same(
+            None, self._responses[id][2], None, usage
+        )
 
     def _user(
         self, line: Line, blocks: list[Block], id: str, time: datetime | None, standing: e.Standing

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from retold.model.blocks import Citation
 from retold.render.html.markup import Html, el, is_web, link
-from retold.render.inert import inert
+from retold.render.inert import MAX_MARKDOWN, inert
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from pygments.lexer import Lexer
 
 MAX_NESTING = 24
-MAX_MARKDOWN = 100_000
 MAX_HIGHLIGHTED = 20_000
-"""Longer text is shown as it was typed: both parsers can be slow on what is neither."""
+"""Longer code is shown plain: a lexer can be slow on what is not its language."""
 
 # A footnote's number travels through the parser between two marks that it takes for punctuation.
 _FOOTNOTE = re.compile("\u2e20([0-9]{1,5})\u2e21")

@@ -43,9 +43,12 @@ class Shelf:
         return {path.stem: path for _, path in files} | dict(files)
 
     def file(self, name: str) -> Path | None:
-        """The file with this key, or else of the session with this id."""
-        if name not in self._files and (path := self.threads().get(name)):
-            return path
+        """The file with this key, or else of the session with this id or its unique start."""
+        if name not in self._files:
+            threads = self.threads()
+            begun = {path for id, path in threads.items() if id.startswith(name)}
+            if name in threads or len(begun) == 1:
+                return threads.get(name) or begun.pop()
         path = self._files.get(name)
         return path if path and self._is_inside(path) else None
 
