@@ -401,13 +401,13 @@ class Thread:
         if copy := self.edited.get(message.id):
             copy.content = [new if block is old else block for block in copy.content]
         if type(old) is ToolCall:
-            for call in message.calls:
-                if call.block is old and type(new) is ToolCall:
-                    call.block, call.profile = new, self.profile(new)
-            # A call that became something else was withdrawn by its provider.
-            message.calls[:] = [
-                call for call in message.calls if call.block is not old or old is new
-            ]
+            # It is nearly always the latest, and a scan from the start would be quadratic.
+            call = next(call for call in reversed(message.calls) if call.block is old)
+            if type(new) is ToolCall:
+                call.block, call.profile = new, self.profile(new)
+            else:
+                # A call that became something else was withdrawn by its provider.
+                message.calls[:] = [other for other in message.calls if other is not call]
         elif type(new) is ToolCall:
             message.content[index] = old
             self._complain(f"block {index} of message {message.id} cannot become a tool call")
