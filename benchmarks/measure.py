@@ -73,9 +73,12 @@ def environment(home: Path, extra: dict) -> dict:
 
 # A child's peak memory starts at its parent's, so the parent must be a small one.
 LAUNCHER = """
-import os, sys, time
+import os, signal, sys, time
 started = time.perf_counter()
-_, status, used = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ), 0)
+child = os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ)
+signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+signal.alarm(90)
+_, status, used = os.wait4(child, 0)
 figures = time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss
 print(os.waitstatus_to_exitcode(status), *figures, file=open(sys.argv[1], "w"))
 """

@@ -72,7 +72,7 @@ def call(expression):
 FOLLOW = """
 import asyncio
 async def follow():
-    async for frame in retold.follow(s.path, run="first"):
+    async for frame in retold.follow(s.path):
         if frame.kind == "done":
             return
 asyncio.run(follow())

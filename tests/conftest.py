@@ -30,3 +30,11 @@ def home(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("RETOLD_HOME", str(folder / "retold"))
     return folder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("RETOLD_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"no test may skip here: {report.longrepr}"
+    return report
