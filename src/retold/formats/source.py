@@ -69,11 +69,11 @@ class Source:
     @cached_property
     def document(self) -> Any:
         """The whole file as one JSON value. Pretty-printed records in a row are a list."""
-        data = bytearray()
+        data, size = bytearray(), self.path.stat().st_size
         with self.open() as file:
             while chunk := file.read(2**20):
                 data += chunk
-                if len(data) > MAX_DOCUMENT:
+                if max(size, len(data)) > MAX_DOCUMENT:
                     raise Unreadable(f"{self.name}: one JSON document may be at most 1 GiB")
         try:
             text, seams = _SEAM.subn("\n},", data.decode("utf-8-sig"))

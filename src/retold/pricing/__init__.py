@@ -52,7 +52,7 @@ def _current() -> _Prices:
     path = price_file()
     try:
         return _own_prices(path, path.stat().st_mtime_ns)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         if "RETOLD_PRICES" in os.environ:
             raise
         return lambda model: []

@@ -48,7 +48,8 @@ class Spend(Value, frozen=True, omit_defaults=False):
 def billed(attempts: Iterable[Attempt]) -> Iterator[Attempt]:
     """Withdrawn and failed attempts cost money. Copies do not, nor does a refused request."""
     for attempt in attempts:
-        if not attempt.inherited and (attempt.usage or attempt.answered or attempt.error is None):
+        began = attempt.usage or attempt.answered or attempt.stop
+        if not attempt.inherited and (began or attempt.error is None):
             yield attempt
 
 
