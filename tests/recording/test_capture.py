@@ -53,7 +53,7 @@ def texts(messages):
     return [message.text for message in messages]
 
 
-def test_outside_a_block_traffic_passes_through(http, serve, log):
+def test_outside_a_block_traffic_passes_through(http, serve, log, caplog):
     mock = serve()
     with retold.record(log) as rec:
         inside = rec.capturing()
@@ -61,6 +61,7 @@ def test_outside_a_block_traffic_passes_through(http, serve, log):
     with inside:
         assert chat(http, mock, [user("closed")])["content"] == "You said: closed"
     assert retold.read(log).attempts == []
+    assert caplog.text.count("block has ended") == 1
 
 
 def test_a_chunk_is_on_record_when_its_caller_gets_it_and_is_not_held_back(http, serve, log):

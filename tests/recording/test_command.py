@@ -210,3 +210,13 @@ def test_questions_that_share_their_examples_are_not_one_conversation(serve, tmp
     logs.close(None)
     runs = [retold.read(path).runs for path in logs.paths]
     assert [run.prompt.text for (run,) in runs] == ["fine", "great", "superb"]
+
+
+def test_a_title_that_is_asked_for_first_is_not_the_session(serve, log):
+    serve()
+    cli("record", "-o", log, *program("ask('title'); ask('one', ask('one'), 'two')"))
+    cli("record", "-o", log, *program("ask('one', 'You said: one', 'two', 'You said: two', '3')"))
+    session = retold.read(log)
+    assert [run.prompt.text for run in session.runs] == ["one", "two", "3"]
+    assert session.problems == []
+    assert [convo(each) for each in session.subagents] == [["title", "You said: title"]]

@@ -74,3 +74,13 @@ assert runs() == ["completed"]
 with pytest.raises(retold.RetoldError, match="Make the folder writable, or pass key="):
     retold.asgi(".", authorize=bool)
 """)
+
+
+def test_a_live_run_is_pending_through_a_read_only_mount(on_a_small_disk):
+    on_a_small_disk("""
+os.mkdir("logs"), os.mkdir("view")
+subprocess.run(["mount", "--bind", "-o", "ro", "logs", "view"], check=True)
+with retold.record("logs/run.jsonl") as rec:
+    rec.user("one")
+    assert retold.read("view/run.jsonl").runs[0].status == "pending"
+""")

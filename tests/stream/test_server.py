@@ -450,3 +450,25 @@ def test_recording_and_following_go_on_while_tools_hold_all_of_the_loops_threads
             finished.set()
 
     assert asyncio.run(main()) == ["reset", "token", "done"]
+
+
+def test_a_line_past_the_limit_costs_a_follower_that_line_alone(url, log, monkeypatch):
+    monkeypatch.setattr("retold.formats.source.MAX_LINE", 2000)
+    with subscribed(url) as stream, retold.record(log) as rec:
+        for text in ("Before", "x" * 5000, " after"):
+            rec.text(text)
+        run = rec.run_id
+        rec.end_run()
+        frames = up_to(stream, "done")
+    assert [frame["text"] for frame in frames if "text" in frame] == ["Before", " after"]
+    assert get(f"{url}/api/v1/promptruns/{run}").json()["output"] == "Before after"
+
+
+def test_a_requests_body_is_never_waited_for(url):
+    head = (
+        f"POST /api/v1/threads/{THREAD}/stream-token HTTP/1.1\r\nHost: a\r\n"
+        f"Authorization: Bearer {KEY}\r\nContent-Length: {2**40}\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", httpx2.URL(url).port), PATIENCE) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")

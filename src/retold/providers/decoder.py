@@ -100,6 +100,9 @@ class Decoder:
             self._damaged(error, "")
         if not self.finished:
             self.fail(failure or CUT_SHORT)
+            if failure and self.failure is failure and failure.kind == "subject":
+                # Its caller left and the provider went on, so it is billed, unlike a refusal.
+                self.note(stop="unknown")
         return self.out
 
     def _read(self, data: bytes | bytearray, may_be_torn: bool = False) -> None:

@@ -27,31 +27,24 @@ def news(thread: Thread, request: Request, attempt: str) -> list[e.Event]:
 
     The ids of new messages begin with the attempt's, which must be unique in the session.
     """
-    return [*changes(thread, request, attempt), opening(request, attempt)]
-
-
-def opening(request: Request, attempt: str, aside: bool = False) -> e.Responded:
-    """The attempt's first event. For an aside it is the only one that the request gives."""
-    if not aside:
-        return e.Responded(attempt)
-    config = request.config
-    return e.Responded(attempt, model=config.model, provider=config.provider, aside=True)
-
-
-def changes(thread: Thread, request: Request, name: str) -> Iterator[e.Event]:
-    """As `news`, without an attempt. Take them all before folding any."""
-    plan = _Plan(thread, request, name)
+    plan = _Plan(thread, request, attempt)
+    events: list[e.Event] = []
     if request.previous and not plan.found:
         message = f"a request follows response {request.previous}, which was not recorded"
-        yield e.Problem("missing", message)
-    yield from plan.filled()
-    yield from plan.rewrite()
+        events.append(e.Problem("missing", message))
+    events += [*plan.fill(), *plan.rewrite()]
     config = _with_declared(request.config, thread)
     if config != thread.config:
         run = thread.run and thread.run.id
         unsent = (message.id for message in plan.old[plan.fresh :] if message.run == run)
-        yield e.Configured(config, next(unsent, None))
-    yield from plan.additions()
+        events.append(e.Configured(config, next(unsent, None)))
+    return [*events, *plan.additions(), e.Responded(attempt)]
+
+
+def opening(request: Request, attempt: str, aside: bool = False) -> e.Responded:
+    """The attempt's first event. For an aside it is the only one that the request gives."""
+    config = request.config
+    return e.Responded(attempt, model=config.model, provider=config.provider, aside=aside)
 
 
 def affinity(thread: Thread, request: Request) -> float:
@@ -188,7 +181,7 @@ class _Plan:
         places = range(len(self.slots) - 1, self.end - 1, -1)
         return next((n for n in places if origins[n + 1] == "person" and origins[n] != "tool"), 0)
 
-    def filled(self) -> Iterator[e.Event]:
+    def fill(self) -> Iterator[e.Event]:
         """A tool that was only timed by hand has a blank result, and now it is known."""
         for at, (place, now) in enumerate(self.slots):
             if place is None or place < self.fresh or now is (was := self.old[place]):

@@ -7,14 +7,17 @@ from functools import partial
 from pathlib import Path
 
 from retold.model.events import RunEnded
+from retold.providers.leading import leading_events
 from retold.recording.conversations import Conversation, Conversations, Router
 from retold.recording.exchange import Exchange
 from retold.recording.journal import new_uuid
 from retold.recording.recorder import Recording, record
+from retold.recording.writer import rewrite
 
 
 class OneLog(Conversations):
     def __init__(self, path: Path) -> None:
+        self._new = not path.exists()
         self._log = record(path)
         super().__init__(self._log.open())
         self._opened_at = self.main.recorder.journal.seq
@@ -32,6 +35,9 @@ class OneLog(Conversations):
         """`end` is how the program ended, which is how the runs still open end."""
         with self.lock:
             self._log.close(_ending(self.main, end))
+            # Only now is it known whether the first request was the conversation or its title.
+            if self._new and (events := leading_events(self.main.recorder.session)):
+                rewrite(self._log.path, events)
 
 
 class Logs(Router):

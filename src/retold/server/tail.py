@@ -7,13 +7,12 @@ end is a guess, so if the file grows after all, it is read again from its start.
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from retold.errors import Unreadable
 from retold.formats import log, recognise
-from retold.formats.source import Source
+from retold.formats.source import TOO_LONG, Source, lines_in
 from retold.model.events import Event
 from retold.session.frames import Frame, Framer
 
@@ -59,14 +58,24 @@ def is_log(path: Path) -> bool:
     """Whether the file can be read a line at a time: a retold log that is not compressed."""
     with path.open("rb") as file:
         start = file.read(4096).lstrip(b"\xef\xbb\xbf")
-    return start.startswith(b"{") and recognise(Source(path)).name == "retold"
+    return start.startswith(b'{"') and recognise(Source(path)).name == "retold"
 
 
-def lines_from(path: Path, offset: int, torn: bool = False) -> Iterator[bytes]:
-    """A last line with no newline may be half written, and is left out unless `torn`."""
+def lines_from(path: Path, offset: int, torn: bool = False) -> Iterator[tuple[bytes, int]]:
+    """Each line, and where it ends. Unless `torn`, not a last one that may be half written."""
     with path.open("rb") as file:
         file.seek(offset)
-        yield from takewhile(lambda line: torn or line.endswith(b"\n"), file)
+        for line in lines_in(file):
+            end = file.tell()
+            last = _before(path, end) if line is TOO_LONG else line
+            if not (torn or last.endswith(b"\n")):
+                return
+            yield line, end
+
+
+def _before(path: Path, offset: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(offset - file.seek(max(0, offset - _OVERLAP)))
 
 
 class Follower(Protocol):
@@ -130,9 +139,7 @@ class Tail:
     def _continues(self) -> bool:
         if self._reader is None or self._settled:
             return False
-        with self._source.path.open("rb") as file:
-            file.seek(self._offset - len(self._last))
-            return file.read(len(self._last)) == self._last
+        return _before(self._source.path, self._offset).endswith(self._last)
 
     def _whole(self) -> Iterable[Event]:
         source = Source(self._source.path)
@@ -145,9 +152,9 @@ class Tail:
 
     def _appended(self, torn: bool = False) -> Iterator[Event]:
         assert self._reader is not None
-        for line in lines_from(self._source.path, self._offset, torn):
-            self._offset, self._lines = self._offset + len(line), self._lines + 1
-            self._last = line[-_OVERLAP:]
+        for line, end in lines_from(self._source.path, self._offset, torn):
+            self._offset, self._lines = end, self._lines + 1
+            self._last = b"\n" if line is TOO_LONG else line[-_OVERLAP:]
             yield from self._reader.read(line, self._lines)
 
     def _settle(self) -> list[Frame]:

@@ -80,8 +80,8 @@ class Files:
         self._searched[thread] = stamp, 0
         runs = set()
         if offset or is_log(path):
-            for line in lines_from(path, offset):
-                offset += len(line)
+            for line, end in lines_from(path, offset):
+                offset = end
                 with suppress(ValueError, RecursionError):
                     if (found := _decode(line)).run and found.subagent is None:
                         runs.add(found.run)
