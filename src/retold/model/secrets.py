@@ -1,7 +1,7 @@
 """The shapes of secrets, and masking them in text and in any value that holds text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import msgspec
 T = TypeVar("T")
 
 MASK = "[REDACTED]"
+MAX_DEPTH = 100
 
 # A word starts after an escape too, such as a `\n` in JSON or a `%20` in a URL.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
@@ -38,11 +39,9 @@ def _key(prefixes: str, body: str) -> Shape:
     return tuple(prefixes.lower().split()), f"(?={start}){_START}(?:{start}){body}"
 
 
-_SHAPES: tuple[Shape, ...] = (
-    (
-        ("private key",),
-        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)",
-    ),
+# Each is one word of 15 characters or more. Most of a text is in no such word, so only those
+# are searched for hints.
+_KEYS: tuple[Shape, ...] = (
     _key(
         "sk-",
         r"(?:(?:ant|proj|or|svcacct|admin)-[\w-]{16,}|(?=[\w-]{0,60}[A-Z0-9]|\w{20})[\w-]{20,})",
@@ -57,6 +56,17 @@ _SHAPES: tuple[Shape, ...] = (
     _key("xox", r"[a-z]-[A-Za-z0-9-]{10,}"),
     _key("xapp-", r"[A-Za-z0-9-]{10,}"),
     _key("SG.", r"[\w-]{16,}\.[\w-]{16,}"),
+)
+_IN_WORD = bytes(
+    b" w"[byte > 127 or chr(byte).isalnum() or chr(byte) in "_-."] for byte in range(256)
+)
+_LONG_WORD = re.compile(b"w" * 15 + b"w*")
+
+_PHRASES: tuple[Shape, ...] = (
+    (
+        ("private key",),
+        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)",
+    ),
     (("eyj",), r"eyJ(?:(?<![\w-]...)|(?<=\\[nrt]...))[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}"),
     (("hooks",), r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]{20,})"),
     (("authorization",), r"(?i:authorization\W{1,5}(?:basic|bearer|token)) +([\w.~+/-]{8,}=*)"),
@@ -87,6 +97,20 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern)
 
 
+def _hinted(text: str) -> Iterator[str]:
+    """The patterns that may match."""
+    data = text.encode(errors="ignore").lower()
+    lower = data.decode("latin-1")
+    found = _LONG_WORD.finditer(data.translate(_IN_WORD))
+    long_words = " ".join([lower[word.start() : word.end()] for word in found])
+    for shapes, searched in (_KEYS, long_words), (_PHRASES, lower):
+        for hints, pattern in shapes if searched else ():
+            for hint in hints:
+                if hint in searched:
+                    yield pattern
+                    break
+
+
 class Masker:
     """Masks the known shapes and the given patterns, and counts what it masked."""
 
@@ -99,32 +123,30 @@ class Masker:
         # Colours can split a secret, which is whole again once they are dropped to show it.
         masked = plain = _COLOURS.sub("", text) if "\x1b" in text else text
         if len(text) >= 12:
-            lower = plain.lower()
-            for hints, pattern in _SHAPES:
-                for hint in hints:
-                    if hint in lower:
-                        masked = _compiled(pattern).sub(self._shape, masked)
-                        break
+            for pattern in _hinted(plain):
+                masked = _compiled(pattern).sub(self._shape, masked)
         for own in self.patterns:
             masked = own.sub(self._whole, masked)
         return text if masked == plain else masked
 
-    def value(self, value: T) -> T:
+    def value(self, value: T, depth: int = 0) -> T:
         """A copy of JSON or of a struct, with all its text masked."""
         masked: Any = value
         if isinstance(value, str):
             masked = self.text(value)
-        elif isinstance(value, list | tuple):
-            masked = type(value)(map(self.value, value))
-        elif isinstance(value, dict):
-            masked = {self.value(key): self._entry(key, item) for key, item in value.items()}
         elif isinstance(value, msgspec.Struct):
             changes = {
-                name: self.value(field)
+                name: self.value(field, depth)
                 for name in value.__struct_fields__
                 if (field := getattr(value, name)) and not self._is_structure(value, name, field)
             }
             masked = msgspec.structs.replace(value, **changes)
+        elif depth >= MAX_DEPTH:
+            masked = "[nested too deeply to be searched for secrets]"
+        elif isinstance(value, list | tuple):
+            masked = type(value)([self.value(item, depth + 1) for item in value])
+        elif isinstance(value, dict):
+            masked = {self.value(k): self._entry(k, item, depth + 1) for k, item in value.items()}
         return masked  # type: ignore[no-any-return]
 
     @staticmethod
@@ -134,7 +156,7 @@ class Masker:
         is_bytes = name == "data" and hasattr(owner, "media_type")
         return is_bytes or (name in _NOT_TEXT and not isinstance(field, msgspec.Struct))
 
-    def _entry(self, key: Any, item: Any) -> Any:
+    def _entry(self, key: Any, item: Any, depth: int) -> Any:
         if (
             isinstance(item, str)
             and len(item) >= 6
@@ -143,7 +165,7 @@ class Masker:
         ):
             self.count += 1
             return MASK
-        return self.value(item)
+        return self.value(item, depth)
 
     def _whole(self, match: re.Match[str]) -> str:
         self.count += bool(match[0])
