@@ -75,7 +75,7 @@ def test_a_title_that_is_asked_for_first_is_not_the_session(read):
     )
     assert [outputs(part) for part in session.tree()] == [["A", "B"], ["T"], ["X"]]
     assert (session.meta.id, session.problems, session.spend().input_tokens) == (
-        "file.json",
+        "file",
         [],
         40,
     )

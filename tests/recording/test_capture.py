@@ -6,6 +6,7 @@ import socket
 import threading
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx2
 import pytest
@@ -369,3 +370,13 @@ def test_a_body_that_is_not_json_leaves_the_convo_alone():
         assert http.post("http://127.0.0.1/v1/responses", content="{torn").status_code == 400
     assert texts(rec.session.convo.messages) == ["hi"]
     assert ["no JSON object" in problem.message for problem in rec.session.problems] == [True]
+
+
+def test_an_aside_that_outlives_its_block_makes_the_spend_a_lower_bound(http, serve, log):
+    mock = serve()
+    with ExitStack() as later, retold.record(log):
+        chat(http, mock, [user("hi")])
+        with retold.aside():
+            later.enter_context(streaming(http, mock, [user("a title, please")]))
+    session = retold.read(log)
+    assert (session.runs[0].status, session.spend().lower_bound) == ("completed", True)

@@ -61,7 +61,7 @@ def claims(document: Any) -> bool:
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    reader = _Reader(source.path.name.partition(".har")[0], source.name)
+    reader = _Reader(source.stem.partition(".har")[0], source.name)
     exchanges = []
     for number, given in enumerate(source.document["log"]["entries"], 1):
         try:

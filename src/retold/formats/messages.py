@@ -34,7 +34,7 @@ def _listed(document: Any) -> list[Any]:
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    yield e.header(e.Meta(source.path.name.partition(".json")[0], "messages"))
+    yield e.header(e.Meta(source.stem, "messages"))
     try:
         document = source.document
     except Unreadable:
