@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from retold.export import export_session as export_session
     from retold.formats import read as read
     from retold.model.config import ToolSpec as ToolSpec
+    from retold.model.sample import Earlier as Earlier
+    from retold.model.sample import RecordedCall as RecordedCall
     from retold.model.sample import Sample as Sample
     from retold.model.tools import Capabilities as Capabilities
     from retold.model.transcript import Transcript as Transcript
@@ -36,6 +38,9 @@ if TYPE_CHECKING:
     from retold.recording.recorder import Recorder as Recorder
     from retold.recording.recorder import record as record
     from retold.recording.writer import Busy as Busy
+    from retold.replaying.playback import playback as playback
+    from retold.replaying.player import StaleRecording as StaleRecording
+    from retold.replaying.replay import replay as replay
     from retold.scoring.score import Score as Score
     from retold.scoring.score import grade as grade
     from retold.server.chat import asgi as asgi
@@ -58,6 +63,9 @@ _HOMES = {
     "http_client": "retold.recording.capture",
     "async_http_client": "retold.recording.capture",
     "Busy": "retold.recording.writer",
+    "playback": "retold.replaying.playback",
+    "replay": "retold.replaying.replay",
+    "StaleRecording": "retold.replaying.player",
     "InfraError": "retold.recording.faults",
     "ToolSpec": "retold.model.config",
     "Capabilities": "retold.model.tools",
@@ -72,6 +80,8 @@ _HOMES = {
     "Chat": "retold.session.chat",
     "RetoldError": "retold.errors",
     "Run": "retold.session.session",
+    "Earlier": "retold.model.sample",
+    "RecordedCall": "retold.model.sample",
     "Sample": "retold.model.sample",
     "Score": "retold.scoring.score",
     "Session": "retold.session.session",

@@ -1,6 +1,7 @@
 """The `recorder` fixture. Every pytest run loads this module, so it imports nothing of retold's."""
 
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,8 +9,48 @@ import pytest
 
 if TYPE_CHECKING:
     from retold.recording.recorder import Recorder
+    from retold.replaying.recordings import Recordings, Taping
 
 _LOG = pytest.StashKey[Path]()
+_TAPING: "pytest.StashKey[Taping]" = pytest.StashKey()
+_RECORDINGS: "pytest.StashKey[Recordings | None]" = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("retold").addoption
+    add("--retold-record", metavar="DIR", help="keep each `recorder` test's model traffic here")
+    add("--retold-playback", metavar="DIR", help="answer those tests from here, with no key")
+    add(
+        "--retold-ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="in playback, compare requests without the text that this regular expression matches",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """Before any conftest, since that is where clients are built, and they want their keys."""
+    if getattr(early_config.known_args_namespace, "retold_playback", None):
+        from retold.replaying.playback import stand_in_keys
+
+        keys = ExitStack()
+        keys.enter_context(stand_in_keys())
+        early_config.add_cleanup(keys.close)
+    yield
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    given = [config.getoption(f"retold_{name}") for name in ("record", "playback", "ignore")]
+    if any(given):
+        from retold.errors import RetoldError
+        from retold.replaying.recordings import recordings_in
+
+        try:
+            config.stash[_RECORDINGS] = recordings_in(*given)
+        except RetoldError as error:
+            raise pytest.UsageError(f"retold: {error}") from None
 
 
 @pytest.fixture
@@ -19,16 +60,30 @@ def recorder(
     """Records what the test's agent does through `retold.http_client()`, or by hand."""
     from retold.recording.recorder import record
 
-    log = request.node.stash[_LOG] = tmp_path_factory.mktemp("retold") / "run.jsonl"
-    with record(log, title=request.node.nodeid) as recording:
+    test, recordings = request.node, request.config.stash.get(_RECORDINGS, None)
+    log = test.stash[_LOG] = tmp_path_factory.mktemp("retold") / "run.jsonl"
+    with (
+        recordings.taping(test.nodeid) if recordings else nullcontext() as taping,
+        record(log, title=test.nodeid) as recording,
+    ):
+        if taping:
+            test.stash[_TAPING] = taping
         yield recording
+    # An outage is not worth keeping, least of all in place of a good recording.
+    outage = any(run.error and run.error_kind == "infra" for run in recording.session.runs)
+    if taping and not taping.player and not outage and log.exists():
+        taping.save(log.read_bytes().splitlines(keepends=True))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    taping = item.stash.get(_TAPING, None) if call.when == "call" and not report.skipped else None
+    if taping and (stale := taping.staleness(report.passed)):
+        # Whatever the test made of a refused request, this is the cause.
+        report.outcome, report.longrepr = "failed", f"{stale}\nRun it again with --retold-record."
     if report.failed and _LOG in item.stash:
         import shlex
 

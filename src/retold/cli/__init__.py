@@ -16,7 +16,7 @@ from retold.errors import RetoldError
 
 COMMANDS = (
     *("show", "export", "score", "ls", "search", "usage", "archive", "doctor"),
-    *("record", "eval", "report", "compare", "serve"),
+    *("record", "playback", "replay", "eval", "report", "compare", "serve"),
 )
 """Each is the function of that name in the module of that name."""
 

@@ -12,6 +12,7 @@ from retold.cli.evals import (
     write_report,
 )
 from retold.cli.output import warn, warn_of
+from retold.cli.playback import ignore_option
 
 if TYPE_CHECKING:
     from retold.evals.runner import Progress
@@ -79,6 +80,13 @@ def _axes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) ->
 @click.option(
     "--max-cost", type=click.FloatRange(0), metavar="USD", help="Start no case past this cost."
 )
+@click.option(
+    "--record", metavar="DIR", help="Keep each case's model traffic here, for --playback."
+)
+@click.option(
+    "--playback", metavar="DIR", help="Answer the models' requests from here, with no key."
+)
+@ignore_option
 @cluster_option
 @click.option(
     "--report",
@@ -96,6 +104,7 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
     Examples:
       retold eval support_eval.py -o results
       retold eval support_eval.py --model gpt-5-mini --min-pass 90% --report pr.md
+      retold eval support_eval.py --playback recordings
     """
     from retold.evals.runner import run_eval
 

@@ -21,6 +21,7 @@ FORMATS = (
     "retold",
     "anthropic",
     "openai",
+    "sample",
     "markdown",
     "html",
 )
@@ -57,6 +58,7 @@ def export(
     \b
     Examples:
       retold export run.jsonl --to markdown --run 2-3
+      retold export run.jsonl --to sample --run 2 >> regressions.jsonl
       retold export logs/ --to atif -o trajectories/
       retold export results --case support/17 --to html -o case.html
     """

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlsplit
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     import httpx2
 
 TIMEOUT = 600.0
+_RETRIES, _LONGEST_WAIT = 3, 60.0
 
 
 class Service(NamedTuple):
@@ -158,6 +160,25 @@ def complete(
         raise ModelError(decoder.failure)
     attempt = session.attempts[0]
     return Reply(session.history[0].content, attempt.model or model, attempt.stop, attempt.usage)
+
+
+def with_retries(request: Callable[[], Reply]) -> Reply:
+    """For a caller with no schedule of its own: try again a few times, if the failure may pass."""
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except ModelError as error:
+            wait = 0.5 * 2**attempt if error.retry_after is None else error.retry_after
+            if not error.retryable or attempt == _RETRIES or wait > _LONGEST_WAIT:
+                raise
+        attempt += 1
+        time.sleep(wait)
+
+
+def host_of(provider: str) -> str:
+    """Where its requests go, without any credential in the URL."""
+    return urlsplit(_base(SERVICES[provider])).netloc.rpartition("@")[2]
 
 
 def _base(service: Service) -> str:

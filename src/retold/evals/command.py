@@ -20,12 +20,15 @@ from retold.formats.source import Source
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import json_text
+from retold.recording.context import ungraded
 from retold.recording.plain import plain_text
+from retold.recording.recorder import Recorder
 
 ResultSource = Literal["stdout", "atif", "traffic"]
 MAX_TEXT = 16 * 2**20
 """Of what a command prints, and of all the files that are kept from one case."""
 _STDERR_KEPT = 2000
+_PAST = "sample.json"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Command:
         if not work.exists():
             _seed(work, sample)
         trajectory.unlink(missing_ok=True)
+        past = {"earlier": sample.earlier, "recorded_calls": sample.recorded_calls}
+        (cx.scratch / _PAST).write_text(json_text(past), "utf-8")
         places = {"workdir": str(work), "trajectory": str(trajectory)}
         with self._environment(cx, places) as environment:
             printed, error = self._run(sample, cx, places, environment)
@@ -79,15 +84,18 @@ class Command:
             "RETOLD_TRIAL": str(cx.trial),
             "RETOLD_SEED": "" if cx.seed is None else str(cx.seed),
             "RETOLD_TRAJECTORY_PATH": places["trajectory"],
+            "RETOLD_SAMPLE_PATH": str(cx.scratch / _PAST),
             **self.env,
         }
-        if self.result != "traffic":
+        recorder = cx.recorder if self.result == "traffic" else ungraded.get()
+        if not isinstance(recorder, Recorder):
             yield environment
             return
+        from retold.recording.capture import current_answerer
         from retold.recording.conversations import Conversations
         from retold.recording.proxy import Proxy
 
-        with Proxy(Conversations(cx.recorder), environment) as proxy:
+        with Proxy(Conversations(recorder), environment, current_answerer()) as proxy:
             yield proxy.environment
 
     def _run(

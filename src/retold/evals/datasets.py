@@ -26,7 +26,7 @@ _USUAL_NAMES = {
     "expected": ("expected", "answer", "target"),
     "tags": ("tags", "tag"),
 }
-_NESTED = ("attachments", "files", "metadata")
+_NESTED = ("attachments", "files", "metadata", "earlier", "recorded_calls")
 
 Rows = Iterable[tuple[str, Any]]
 """Each row's place, such as `line 3`, with what it holds."""

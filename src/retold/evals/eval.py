@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from retold import scorers as built_in
 from retold.errors import RetoldError
-from retold.model.sample import Sample
+from retold.model.blocks import Text
+from retold.model.events import Said
+from retold.model.sample import Conversation, Sample
 from retold.model.value import Json
 from retold.scoring.score import Scorer, name_of
 
 if TYPE_CHECKING:
     from retold.recording.recorder import Recorder
-
-Conversation = list[dict[str, str]]
-"""Each message is `{"role": "user" or "assistant", "content": text}`."""
 
 
 @dataclass(slots=True)
@@ -33,14 +32,36 @@ class Context:
     conversation: Conversation
     """All that has been said, ending with the message to answer."""
     _scratch: Path
+    _sample: Sample
     state: dict[str, Any] = field(default_factory=dict)
     """The subject's own, kept from one turn of a case to the next."""
+    _used: set[int] = field(default_factory=set)
 
     @property
     def scratch(self) -> Path:
         """This case's own folder for temporary files. It is removed even if the case is killed."""
         self._scratch.mkdir(exist_ok=True)
         return self._scratch
+
+    def messages(self, provider: str) -> list[Any]:
+        """The conversation as `retold.messages_for` writes one, with the earlier tool calls."""
+        from retold.providers.outgoing import messages_for
+        from retold.session.fold import fold
+
+        since = self.conversation[len(self._sample.conversation) :]
+        turns: list[Any] = [(message.blocks, message.role) for message in self._sample.earlier]
+        turns += [([Text(message["content"])], message["role"]) for message in since]
+        return messages_for(fold(Said(str(n), *turn) for n, turn in enumerate(turns)), provider)
+
+    def tool(self, name: str, arguments: object = None, id: str | None = None) -> str:
+        """Record a call, and answer it from the sample's recorded calls. No tool runs."""
+        from retold.replaying.samples import recorded_result
+
+        id = self.recorder.call(name, arguments, id)
+        block = self.recorder.thread.calls[id][0].block
+        recorded = recorded_result(self._sample.recorded_calls, self._used, block)
+        self.recorder.result(id, recorded.result, status=recorded.status)
+        return recorded.result
 
 
 Subject = Callable[[Sample, Context], Any]

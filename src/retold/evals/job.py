@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from retold.session.fold import fold
 
 if TYPE_CHECKING:
     from retold.providers.failures import Failure
+    from retold.replaying.recordings import Recordings
 
 _encode = msgspec.json.Encoder().encode
 _KEYS_OR_BILLING = re.compile(
@@ -62,6 +63,12 @@ class Outcome(Value, frozen=True, array_like=True):
     retry: Retry | None = None
 
 
+class Graded(NamedTuple):
+    result: Result
+    record: bytes
+    retry: Retry | None = None
+
+
 def outcome_of(result: Result, record: bytes = b"{}", retry: Retry | None = None) -> Outcome:
     try:
         line = _encode(CaseLine(result, msgspec.Raw(record)))
@@ -85,15 +92,32 @@ class Job:
     evals: dict[str, Eval]
     rebuild: Callable[[], dict[str, Eval]] | None = None
     """Makes the evals again from their file, for a worker that cannot be sent them."""
+    recordings: "Recordings | None" = None
 
     def timeout(self, task: Task) -> float:
         return self.evals[task.case.variant.eval].timeout
 
     def run(self, task: Task, spool: Spool) -> Outcome:
-        case, sample = task.case, decode_sample(task.sample)
-        spool.begin(case.number)
+        spool.begin(task.case.number)
         if task.saved:
-            return self._regrade(decode_line(task.saved), sample)
+            return self._regrade(decode_line(task.saved), decode_sample(task.sample))
+        if self.recordings is None:
+            return outcome_of(*self._attempt(task, spool))
+        return outcome_of(*self._taped(self.recordings, task, spool))
+
+    def _taped(self, recordings: "Recordings", task: Task, spool: Spool) -> Graded:
+        # As its key, but with the trial even where there is only one.
+        with recordings.taping(replace(task.case, trials=2).key) as taping:
+            result, record, retry = self._attempt(task, spool)
+        if stale := taping.staleness(result.verdict == "passed"):
+            return Graded(replace(result, **_unscored(str(stale)), stale=True), record)
+        # An outage is not worth keeping, least of all in place of a good recording.
+        if not recordings.playing and result.verdict != "na":
+            taping.save(spool.lines)
+        return Graded(result, record, None if recordings.playing else retry)
+
+    def _attempt(self, task: Task, spool: Spool) -> Graded:
+        case, sample = task.case, decode_sample(task.sample)
         attempt = run_subject(self.evals[case.variant.eval], case, sample, spool)
         spool.finish(record := encoded(spool.lines, attempt.returned_json))
         transcript = transcript_of(attempt.record, attempt.session)
@@ -102,7 +126,7 @@ class Job:
         result, judged = self._graded(_result(case, transcript), sample, transcript)
         if judged:
             record = encoded(spool.lines, attempt.returned_json, judged)
-        return outcome_of(result, record, _retry(transcript, attempt.failure))
+        return Graded(result, record, _retry(transcript, attempt.failure))
 
     def killed(self, task: Task, events: list[bytes], record: bytes | None, cause: str) -> Outcome:
         """For a case whose worker is gone. It runs in the runner, so no user's code may."""
@@ -122,6 +146,8 @@ class Job:
             record = decode_record(line.record)
         except ValueError as error:
             return outcome_of(replace(line.result, **_unscored(f"its record is damaged: {error}")))
+        if line.result.stale:
+            return outcome_of(line.result, bytes(line.record))
         result, judged = self._graded(line.result, sample, transcript_of(record))
         changed = judged or record.judged
         data = _encode(replace(record, judged=judged)) if changed else bytes(line.record)
@@ -153,16 +179,21 @@ class Job:
     @cached_property
     def packed(self) -> bytes:
         """For another interpreter: the evals by value, or else the name of their file."""
+        import pickle
+
         from retold.evals.packing import pack
 
         bare = {name: dataclasses.replace(eval, samples=[]) for name, eval in self.evals.items()}
-        return pack(bare, self.rebuild)
+        return pickle.dumps((pack(bare, self.rebuild), self.recordings))
 
     @classmethod
     def unpacked(cls, packed: bytes) -> "Job":
+        import pickle
+
         from retold.evals.packing import unpack
 
-        return cls(unpack(packed))
+        evals, recordings = pickle.loads(packed)
+        return cls(unpack(evals), recordings=recordings)
 
 
 def _result(case: Case, transcript: Transcript) -> Result:

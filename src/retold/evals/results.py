@@ -69,6 +69,8 @@ class Result(Value, frozen=True):
     tool_calls: int = 0
     metrics: dict[str, float] = {}
     attempts: int = 1
+    stale: bool = False
+    """It is N/A because the recording that it was played from does not fit it."""
 
     @property
     def reason(self) -> str:

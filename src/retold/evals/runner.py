@@ -5,11 +5,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from retold.errors import RetoldError
 from retold.evals.eval import Eval
@@ -21,6 +21,11 @@ from retold.evals.saved import SavedEval, folder_of
 from retold.evals.schedule import Limits
 from retold.evals.writer import Append, writing
 from retold.home import data_folder
+
+if TYPE_CHECKING:
+    from retold.replaying.recordings import Recordings
+
+Folder = str | os.PathLike[str] | None
 
 
 @dataclasses.dataclass
@@ -39,7 +44,7 @@ Watcher = Callable[[Progress], object]
 
 def run_eval(
     evals: Eval | Sequence[Eval] | str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    output: Folder = None,
     *,
     only: Sequence[str] = (),
     tags: Sequence[str] = (),
@@ -50,32 +55,58 @@ def run_eval(
     retries: int = 4,
     max_cost: float | None = None,
     cluster: str | None = None,
+    record: Folder = None,
+    playback: Folder = None,
+    ignore: Sequence[str] = (),
     progress: Watcher | None = None,
     **settings: Any,
 ) -> SavedEval:
     """Run an eval, a list of them or every one in a Python file, and save it in `output`.
 
     `settings` replace fields of each eval, such as `models`, `trials` or `timeout`.
+    `record` is a folder to keep each case's model traffic in, and `playback` one to answer it from.
     """
     if not 0 <= min_pass <= 1 or not max_na >= 0 or concurrency < 1:
         raise RetoldError("min_pass is from 0 to 1, max_na from 0, and concurrency from 1")
-    if isinstance(evals, str | os.PathLike):
-        file = Path(evals).expanduser().resolve()
-        job = Job(_from_file(file, settings), partial(_from_file, file, settings))
-    else:
-        file, job = None, Job(_by_name([evals] if isinstance(evals, Eval) else evals, settings))
-    plans = plans_of(list(job.evals.values()), _listed(only), _listed(tags), file)
-    planned, gate = [plan.planned for plan in plans], Gate(min_pass, max_na)
-    manifest = Manifest(
-        "retold-eval", VERSION, datetime.now(UTC), planned, gate, str(file) if file else None
-    )
-    name = file.stem if file else planned[0].name
-    folder = Path(output).expanduser() if output else _default_folder(name, resume)
-    limits = Limits(concurrency, retries, max_cost)
-    with engine(job, limits, cluster) as run, writing(folder, manifest, plans, resume) as append:
-        state = Progress(folder, sum(plan.cases for plan in planned))
-        save(run(_tasks(plans, state, append, resume)), append, state, progress)
+    with _recordings(record, playback, ignore, cluster) as recordings:
+        if isinstance(evals, str | os.PathLike):
+            file = Path(evals).expanduser().resolve()
+            job = Job(_from_file(file, settings), partial(_from_file, file, settings))
+        else:
+            file, job = None, Job(_by_name([evals] if isinstance(evals, Eval) else evals, settings))
+        job.recordings = recordings
+        plans = plans_of(list(job.evals.values()), _listed(only), _listed(tags), file)
+        planned, gate = [plan.planned for plan in plans], Gate(min_pass, max_na)
+        manifest = Manifest(
+            "retold-eval", VERSION, datetime.now(UTC), planned, gate, str(file) if file else None
+        )
+        name = file.stem if file else planned[0].name
+        folder = Path(output).expanduser() if output else _default_folder(name, resume)
+        limits = Limits(concurrency, retries, max_cost)
+        with (
+            engine(job, limits, cluster) as run,
+            writing(folder, manifest, plans, resume) as append,
+        ):
+            state = Progress(folder, sum(plan.cases for plan in planned))
+            save(run(_tasks(plans, state, append, resume)), append, state, progress)
     return SavedEval(folder)
+
+
+@contextmanager
+def _recordings(
+    record: Folder, playback: Folder, ignore: Sequence[str], cluster: str | None
+) -> "Iterator[Recordings | None]":
+    if not (record or playback or ignore):
+        yield None
+        return
+    from retold.replaying.playback import stand_in_keys
+    from retold.replaying.recordings import recordings_in
+
+    if cluster:
+        raise RetoldError("a cluster's workers cannot reach this machine's recordings")
+    # From before the eval's file is loaded, since that is where clients are built.
+    with stand_in_keys() if playback else nullcontext():
+        yield recordings_in(record, playback, ignore)
 
 
 Engine = Callable[[Iterable[Task]], Generator[list[Outcome], None, None]]

@@ -4,8 +4,8 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING
 
-from retold.evals.eval import Conversation, User
-from retold.model.sample import Sample
+from retold.evals.eval import User
+from retold.model.sample import Conversation, Sample
 from retold.model.value import json_text
 
 if TYPE_CHECKING:

@@ -14,14 +14,14 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
-from retold.evals.eval import Context, Conversation, Eval
+from retold.evals.eval import Context, Eval
 from retold.evals.record import Record, without_projection
 from retold.evals.results import Case
 from retold.evals.spool import Spool
 from retold.evals.turns import absorb
 from retold.model import atif
 from retold.model import events as e
-from retold.model.sample import Sample
+from retold.model.sample import Conversation, Sample
 from retold.model.transcript import Transcript
 from retold.recording.faults import InfraError, describe, ending, failure_of
 from retold.recording.journal import Sink, new_uuid
@@ -89,9 +89,8 @@ class CaseRecorder(Recorder):
 def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt:
     variant = case.variant
     recorder = CaseRecorder(spool.event, case.key)
-    cx = Context(
-        recorder, variant.model, dict(variant.params), case.trial, case.seed, [], spool.folder
-    )
+    params, said = dict(variant.params), sample.conversation
+    cx = Context(recorder, variant.model, params, case.trial, case.seed, said, spool.folder, sample)
     returned, saved, failure = None, None, None
     with recorder.capturing():
         try:
@@ -135,7 +134,7 @@ def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Tr
 
 def _converse(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
     """Each turn is a run of one session, so the trajectory has them all."""
-    last, said = None, Conversation()
+    last, said = None, sample.conversation
     for turn in count():
         text = sample.input[turn] if turn < len(sample.input) else _ask(eval, sample, said, turn)
         if not text:

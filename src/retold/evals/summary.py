@@ -75,14 +75,20 @@ class Summary(Counts, frozen=True):
 
 def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
     tallies = {v.label: _Tally(p, v) for p in manifest.evals for v in p.variants}
+    stale = 0
     for result in results:
         tallies[result.case.variant.label].add(result)
+        stale += result.stale
     gate = manifest.gate
     variants = [tally.summary() for tally in tallies.values()]
     passed, failed, na, skipped, not_run, retries = (
         sum(getattr(variant, name) for variant in variants) for name in Counts.__struct_fields__[:6]
     )
     verdict, reason = _verdict(variants, gate, na, passed + failed)
+    if stale and verdict != "failed":
+        # Allowing N/A cases is for outages. These would be N/A at every run.
+        verdict = "inconclusive"
+        reason = f"the recording is stale for {stale:,} of the cases; run it again with --record"
     return Summary(
         *(passed, failed, na, skipped, not_run, retries),
         pass_rate=passed / (passed + failed) if passed + failed else None,

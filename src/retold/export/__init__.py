@@ -37,8 +37,8 @@ class Exported(NamedTuple):
 
 class Target(NamedTuple):
     suffix: str
-    write: Callable[[Session, list[str]], bytes]
-    """It gets the notes so far, and may add to them."""
+    write: Callable[[Session, list[str]], bytes] | None
+    """It gets the notes so far, and may add to them. None for samples, which are no session."""
     shared: bool = False
 
 
@@ -76,6 +76,7 @@ TARGETS = {
     "retold": Target(".jsonl", _log),
     "anthropic": Target(".anthropic.json", partial(_messages, "anthropic")),
     "openai": Target(".openai.json", partial(_messages, "openai")),
+    "sample": Target(".samples.jsonl", None, shared=True),
     "html": Target(".html", _html, shared=True),
     "markdown": Target(".md", lambda s, notes: markdown(s, notes).encode(), shared=True),
 }
@@ -102,16 +103,36 @@ def exported(session: Session, to: str, options: Options) -> Exported:
         raise RetoldError("a subagent is exported with its parent; export that session")
     if options.runs is not None:
         session.run(options.runs.start)
+    if target.write is None:
+        return _samples(session, options)
+    if options.runs is not None:
         events = list(sharing.in_runs(session, options.runs))
     if not options.tool_output:
         events = list(sharing.without_tool_output(events))
     if target.shared or options.redact is not None:
         masker = masker_for(options.redact or ())
         events = list(masked(events, masker))
-        notes.append(f"{words.plural(masker.count, 'secret')} masked")
+        notes.append(_masked_note(masker))
     return Exported(
         target.write(session if events is session.events else fold(events), notes), notes
     )
+
+
+def _samples(session: Session, options: Options) -> Exported:
+    """A line for each run. They are cut from the whole session, for what came before each."""
+    from retold.replaying.samples import samples_of
+
+    events = session.events if options.tool_output else sharing.without_tool_output(session.events)
+    samples = list(samples_of(events, options.runs or range(1, len(session.runs) + 1)))
+    if not samples:
+        raise RetoldError("a sample needs a run that a person prompted, and there is none")
+    masker = masker_for(options.redact or ())
+    data = b"".join(_json(masker.value(sample)) for sample in samples)
+    return Exported(data, [_masked_note(masker)])
+
+
+def _masked_note(masker: Masker) -> str:
+    return f"{words.plural(masker.count, 'secret')} masked"
 
 
 def masker_for(patterns: Sequence[str]) -> Masker:

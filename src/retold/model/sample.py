@@ -4,8 +4,33 @@ from typing import Any
 
 import msgspec
 
+from retold.model.blocks import Block, Status, Text, text_of
+from retold.model.events import Role
 from retold.model.parts import Part
 from retold.model.value import Json, Value
+
+Conversation = list[dict[str, str]]
+"""Each message is `{"role": "user" or "assistant", "content": text}`."""
+
+
+class Earlier(Value, frozen=True):
+    """A message from before a sample's input."""
+
+    role: Role
+    content: str | list[Block]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Text(self.content)] if isinstance(self.content, str) else self.content
+
+
+class RecordedCall(Value, frozen=True):
+    """What a tool answered, so that a subject need not run it."""
+
+    name: str
+    arguments: Json = {}
+    result: str = ""
+    status: Status = "ok"
 
 
 class Sample(Value, frozen=True):
@@ -17,6 +42,8 @@ class Sample(Value, frozen=True):
     files: dict[str, str] = {}
     tags: list[str] = []
     metadata: Json = {}
+    earlier: list[Earlier] = []
+    recorded_calls: list[RecordedCall] = []
 
     def __post_init__(self) -> None:
         if isinstance(self.input, str):
@@ -26,3 +53,12 @@ class Sample(Value, frozen=True):
     def prompt(self) -> str:
         """The whole input as one text."""
         return "\n".join(self.input)
+
+    @property
+    def conversation(self) -> Conversation:
+        """What was said in the earlier messages, without the calls and their results."""
+        return [
+            {"role": message.role, "content": text}
+            for message in self.earlier
+            if (text := text_of(message.blocks, "" if message.role == "assistant" else "\n"))
+        ]

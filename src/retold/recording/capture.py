@@ -1,5 +1,6 @@
 """HTTP clients that record model traffic to the recorder whose `with` block they are called in."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,8 @@ from retold.recording.tape import Answerer
 
 _aside = ContextVar("retold_aside", default=False)
 _answerer: ContextVar[Answerer | None] = ContextVar("retold_answerer", default=None)
+_answering: list[Answerer] = []
+"""Those of all the blocks that are open in this process."""
 
 # What the providers' SDKs give the clients that they make themselves.
 _DEFAULTS: dict[str, Any] = {
@@ -41,16 +44,27 @@ def aside() -> AbstractContextManager[None]:
     return setting(_aside, True)
 
 
-def answered_by(answerer: Answerer) -> AbstractContextManager[None]:
-    """In this block the clients send nothing, to any address. They are still recorded."""
-    return setting(_answerer, answerer)
+@contextmanager
+def answered_by(answerer: Answerer) -> Iterator[None]:
+    """While this block is open the clients send nothing, to any address. They still record."""
+    _answering.append(answerer)
+    try:
+        with setting(_answerer, answerer):
+            yield
+    finally:
+        _answering.remove(answerer)
+
+
+def current_answerer() -> Answerer | None:
+    """A thread inherits no block, and its requests must not go out, so it gets the latest."""
+    return _answerer.get() or next(iter(_answering[-1:]), None)
 
 
 class Client(httpx2.Client):
     def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
-        response = self.relay(request, _router(), _aside.get(), _answerer.get(), **options)
+        response = self.relay(request, _router(), _aside.get(), current_answerer(), **options)
         if not stream:
             try:
                 response.read()
@@ -75,7 +89,7 @@ class AsyncClient(httpx2.AsyncClient):
     async def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
-        with _passing(request, _router(), _aside.get(), _answerer.get()) as (exchange, response):
+        with _passing(request, _router(), _aside.get(), current_answerer()) as (exchange, response):
             response = response or await super().send(request, stream=True, **options)
             response = tapped(response, exchange)
         if not stream:
@@ -92,7 +106,12 @@ def _router() -> Router | None:
     if recorder is None:
         return None
     with recorder.lock:
-        if recorder.router is None and not recorder.closed:
+        if recorder.closed:
+            logging.getLogger("retold").warning(
+                "a request is not recorded, since its `retold.record` block has ended: "
+                "await the task inside the block"
+            )
+        elif recorder.router is None:
             recorder.router = OneConversation(recorder)
         return cast(Router | None, recorder.router)
 

@@ -16,6 +16,7 @@ from retold.recording.faults import interruption
 from retold.recording.logs import Logs, OneLog
 from retold.recording.proxy import Proxy
 from retold.recording.recorder import recordings_folder
+from retold.recording.tape import Answerer
 
 _FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")
 _PASSED_ON = (*_FROM_KEYS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -28,7 +29,9 @@ class Recorded(Value, frozen=True):
     """Why requests were refused, if any were."""
 
 
-def record_command(command: Sequence[str], output: Path | None = None) -> Recorded:
+def record_command(
+    command: Sequence[str], output: Path | None = None, answerer: Answerer | None = None
+) -> Recorded:
     """Record to one log if `output` is a `.jsonl` file, and else to a folder of logs."""
     program(command, os.environ)
     output = (output or recordings_folder()).expanduser()
@@ -36,12 +39,17 @@ def record_command(command: Sequence[str], output: Path | None = None) -> Record
     logs = OneLog(output) if one_log else Logs(output)
     end: RunEnded | None = interruption()
     try:
-        with Proxy(logs) as proxy:
+        with Proxy(logs, answerer=answerer) as proxy:
             status = run_command(command, proxy.environment)
         end = ending_of(status)
     finally:
         logs.close(end)
-    return Recorded(128 - status if status < 0 else status, logs.paths, proxy.errors)
+    return Recorded(exit_status(status), logs.paths, proxy.errors)
+
+
+def exit_status(returncode: int) -> int:
+    """As a shell gives it."""
+    return 128 - returncode if returncode < 0 else returncode
 
 
 def ending_of(status: int) -> RunEnded | None:

@@ -9,6 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 current: ContextVar[object] = ContextVar("retold_recorder", default=None)
+ungraded: ContextVar[object] = ContextVar("retold_ungraded", default=None)
+"""One for the requests that are kept for playback, but are no part of what is graded."""
 if hasattr(os, "register_at_fork"):
     # As in a thread, requests in a forked worker are in no block until it enters one.
     os.register_at_fork(after_in_child=lambda: current.set(None))

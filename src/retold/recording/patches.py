@@ -60,13 +60,13 @@ def patch_between(old: Any, new: Any) -> Patch:
     if old == new and (type(new) is not float or repr(old) == repr(new)):
         return None
     if type(new) is str and min(len(old), len(new)) > _SHORT:
-        head = _shared(old, new)
-        tail = _shared(old[head:][::-1], new[head:][::-1])
+        head = in_common(old, new)
+        tail = in_common(old[head:][::-1], new[head:][::-1])
         return Splice(head, new[head : len(new) - tail], tail)
     return New(new)
 
 
-def _shared(a: str, b: str) -> int:
+def in_common(a: str, b: str) -> int:
     """How many characters they begin with alike."""
     lengths = range(1, min(len(a), len(b)) + 1)
     return bisect_left(lengths, True, key=lambda length: not a.startswith(b[:length]))

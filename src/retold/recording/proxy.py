@@ -11,13 +11,12 @@ from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
 import httpx2
-import msgspec
 
 from retold.client import SERVICES
 from retold.errors import RetoldError
 from retold.recording.capture import http_client
 from retold.recording.conversations import Router
-from retold.recording.tape import Answerer
+from retold.recording.tape import Answerer, refusal
 
 BASE_URLS = {service.base_variable: service.base for service in SERVICES.values()} | {
     # These have no default: they are redirected only where they are set.
@@ -194,8 +193,7 @@ class _Relay(BaseHTTPRequestHandler):
                 self.server.proxy.errors.append(error)
 
     def _refuse(self, status: int, message: str) -> None:
-        error = {"type": "retold_error", "code": status, "message": f"retold: {message}"}
-        body = msgspec.json.encode({"type": "error", "error": error})
+        body = refusal(status, message).body
         self.send_response_only(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(body)))

@@ -22,7 +22,7 @@ from retold.recording.patches import New, Patch, canonical, patch_between, patch
 
 MAX_BODY = 128 * 2**20
 """Of one request, one response, and the two compressed. A line of the log must hold them."""
-_BASES = 4
+_BASES, _REMEMBERED = 4, 256
 
 
 class Ask(Value, frozen=True):
@@ -52,6 +52,13 @@ Answerer = Callable[[Ask], Answer]
 """Stands in for the network. What it raises reaches the caller."""
 
 
+def refusal(status: int, message: str) -> Answer:
+    """An error of retold's own, in a shape that every SDK reads."""
+    error = {"type": "retold_error", "code": status, "message": f"retold: {message}"}
+    body = _encode({"type": "error", "error": error})
+    return Answer(status, {"content-type": "application/json"}, body)
+
+
 class _Head(Value, frozen=True):
     endpoint: str
     answer: Answer
@@ -67,6 +74,8 @@ class Tape:
         self.exchanges = [event for event in events if type(event) is Exchanged]
         self._first = {event.fingerprint: event for event in reversed(self.exchanges)}
         self._heads: dict[str, _Head] = {}
+        self._latest: dict[str, Ask] = {}
+        """So that reading every request in order costs a patch for each, and not a whole chain."""
 
     def answer(self, exchange: Exchanged) -> Answer:
         head, body = _unpacked(exchange, whole=True)
@@ -76,20 +85,23 @@ class Tape:
         """None where an exchange that it builds on is gone. Its fingerprint still holds."""
         chain: dict[str, _Head] = {}
         fingerprint: str | None = exchange.fingerprint
-        while fingerprint is not None:
+        while fingerprint is not None and fingerprint not in self._latest:
             if fingerprint in chain or fingerprint not in self._first:
                 return None
             if fingerprint not in self._heads:
                 self._heads[fingerprint] = _unpacked(self._first[fingerprint], whole=False)[0]
             head = chain[fingerprint] = self._heads[fingerprint]
             fingerprint = head.base
-        body = None
+        ask = self._latest[fingerprint] if fingerprint else Ask("", None)
         try:
             for head in reversed(chain.values()):
-                body = patched(body, head.request)
+                ask = Ask(head.endpoint, patched(ask.body, head.request))
         except (AttributeError, TypeError, LookupError):
             raise _damaged(exchange) from None
-        return Ask(chain[exchange.fingerprint].endpoint, body)
+        self._latest[exchange.fingerprint] = ask
+        if len(self._latest) > _REMEMBERED:
+            del self._latest[next(iter(self._latest))]
+        return ask
 
 
 class Taper:

@@ -1,7 +1,6 @@
 """A model as a scorer. What the agent wrote reaches it as data, in JSON that it cannot leave."""
 
 import re
-import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -18,14 +17,17 @@ from retold.scoring.builtin import Judge, builtin, quoted
 from retold.scoring.score import Score
 
 if TYPE_CHECKING:
+    import httpx2
+
     from retold.client import Reply
 
 judge_log: ContextVar[list[Event] | None] = ContextVar("retold_judge_log", default=None)
 """Where the judges note each answer and its usage, so that an eval can count their cost."""
+judge_client: "ContextVar[httpx2.Client | None]" = ContextVar("retold_judge_client", default=None)
+"""What they ask through, where an eval records their requests or plays them back."""
 
 MAX_EVIDENCE = 600_000
 """Characters. A longer run gets no verdict, since one on a part of it could be wrong."""
-_RETRIES, _LONGEST_WAIT = 3, 60.0
 _VERDICT = re.compile(
     r"(?<![^\s*_`>(])grade[*_` ]*:[*_` ]*(pass|fail)[*_`.!) \t\r]*$", re.IGNORECASE | re.MULTILINE
 )
@@ -78,22 +80,16 @@ def _no_verdict(reason: str) -> Score:
 
 
 def _ask(model: str, prompt: str, system: str) -> "Reply":
-    from retold.client import ModelError, ask
+    from retold.client import ask, missing_key, with_retries
 
-    attempt = 0
-    while True:
-        try:
-            return ask(model, prompt, system=system)
-        except ModelError as error:
-            wait = 0.5 * 2**attempt if error.retry_after is None else error.retry_after
-            if not error.retryable or attempt == _RETRIES or wait > _LONGEST_WAIT:
-                raise
-        attempt += 1
-        time.sleep(wait)
+    # Only without a client does a missing key fail before anything is sent.
+    http = None if missing_key(model) else judge_client.get()
+    return with_retries(lambda: ask(model, prompt, system=system, http=http))
 
 
 def _evidence(sample: Sample, t: Transcript) -> str:
     run = {
+        "earlier": sample.conversation,
         "input": sample.input,
         "expected": sample.expected,
         **(_steps(t.trajectory) if t.trajectory else {"tools_called": t.tool_calls}),

@@ -1,0 +1,1 @@
+"""Running a recording again, with either the program or the model live."""

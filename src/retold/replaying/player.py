@@ -1,0 +1,133 @@
+"""Answering requests from a recording. Each recorded answer is given once, to its own request."""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.model.events import Event, Exchanged
+from retold.recording.tape import Answer, Ask, Tape, refusal
+from retold.replaying.differences import first_from_nearest, without
+
+Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
+
+
+class StaleRecording(RetoldError):
+    """The program does not ask what it asked when it was recorded."""
+
+
+class _Take(NamedTuple):
+    tape: Tape
+    exchange: Exchanged
+
+
+def patterns_of(ignore: Patterns) -> list[re.Pattern[str]]:
+    given = [ignore] if isinstance(ignore, str | re.Pattern) else ignore
+    try:
+        return [re.compile(pattern) for pattern in given]
+    except re.error as error:
+        raise RetoldError(f"bad pattern to ignore, {error.pattern!r}: {error}") from None
+
+
+class Player:
+    """An answerer for any thread. `name` says in its errors which recording it plays."""
+
+    def __init__(
+        self,
+        name: str,
+        logs: Iterable[Iterable[Event]],
+        ignore: Sequence[re.Pattern[str]] = (),
+        on_error: Callable[[RetoldError], object] | None = None,
+    ) -> None:
+        self.name = name
+        self.asked = 0
+        self.errors: list[RetoldError] = []
+        """Why requests were refused. An SDK or its caller may swallow the refusals."""
+        self._ignore, self._on_error = ignore, on_error
+        self._lock = threading.Lock()
+        self._takes = [_Take(tape, each) for tape in map(Tape, logs) for each in tape.exchanges]
+        self._unused = dict(enumerate(self._takes))
+        self._exact = self._index(lambda take: take.exchange.fingerprint)
+
+    @property
+    def recorded(self) -> int:
+        return len(self._takes)
+
+    @property
+    def unused(self) -> int:
+        """How many recorded requests have not been made."""
+        return len(self._unused)
+
+    def __call__(self, ask: Ask) -> Answer:
+        with self._lock:
+            self.asked += 1
+            try:
+                if (take := self._find(ask)) is None:
+                    raise self.stale(f"request {self.asked} {self._why_not(ask)}")
+                return _without_wait(take.tape.answer(take.exchange))
+            except RetoldError as error:
+                self.errors.append(error)
+                if self._on_error:
+                    self._on_error(error)
+                return refusal(400, str(error))
+
+    def stale(self, why: str) -> StaleRecording:
+        return StaleRecording(f"stale recording in {self.name}: {why}")
+
+    def _find(self, ask: Ask) -> _Take | None:
+        found = self._next(self._exact.get(ask.fingerprint))
+        if found is None and self._ignore:
+            found = self._next(self._loose.get(self._compared(ask).fingerprint))
+        return found
+
+    def _next(self, numbers: deque[int] | None) -> _Take | None:
+        while numbers:
+            if take := self._unused.pop(numbers.popleft(), None):
+                return take
+        return None
+
+    def _index(self, key: Callable[[_Take], str | None]) -> dict[str | None, deque[int]]:
+        """Requests that are alike, as retries are, get their answers in the recorded order."""
+        index: dict[str | None, deque[int]] = {}
+        for number, take in enumerate(self._takes):
+            index.setdefault(key(take), deque()).append(number)
+        return index
+
+    @cached_property
+    def _loose(self) -> dict[str | None, deque[int]]:
+        return self._index(lambda take: ask.fingerprint if (ask := self._ask(take)) else None)
+
+    def _ask(self, take: _Take) -> Ask | None:
+        ask = take.tape.ask(take.exchange)
+        return ask and self._compared(ask)
+
+    def _compared(self, ask: Ask) -> Ask:
+        return Ask(ask.endpoint, without(self._ignore, ask.body)) if self._ignore else ask
+
+    def _why_not(self, ask: Ask) -> str:
+        asked = self._compared(ask)
+        if (self._loose if self._ignore else self._exact).get(asked.fingerprint) is not None:
+            return "repeats an earlier one more often than the recording does"
+        if not self._unused:
+            return f"(to {ask.endpoint}) is beyond the recording, which has {self.recorded}"
+        recorded = [each for take in self._unused.values() if (each := self._ask(take))]
+        if ask.body is None or not recorded:
+            return f"(to {ask.endpoint}) is not in the recording"
+        return str(first_from_nearest(map(_document, recorded), _document(asked)))
+
+
+def _document(ask: Ask) -> Any:
+    body = ask.body if isinstance(ask.body, dict) else {"body": ask.body}
+    return {"the URL's end": ask.endpoint} | body
+
+
+def _without_wait(answer: Answer) -> Answer:
+    """A failure that was retried is played too, but nobody need wait before trying again."""
+    if answer.status is None or answer.status < 400:
+        return answer
+    return replace(answer, headers=answer.headers | {"retry-after": "0", "retry-after-ms": "1"})

@@ -1,0 +1,109 @@
+"""A folder with one recording for each case of an eval, or for each test."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from hashlib import sha1
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx2
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.formats import read
+from retold.formats.log import line_of
+from retold.home import write_private
+from retold.recording.by_hand import Recorder
+from retold.recording.capture import Client, answered_by
+from retold.recording.context import current, setting, ungraded
+from retold.recording.tape import Tape
+from retold.replaying.player import Patterns, Player, patterns_of
+from retold.scoring.judge import judge_client
+
+
+class Taping(NamedTuple):
+    """One case or test, which is being played back or else recorded."""
+
+    file: Path
+    player: Player | None
+    beside: Recorder
+    """It gets the requests that are no part of what is graded, such as a judge's."""
+
+    def save(self, log: Sequence[bytes]) -> None:
+        """Given the lines of the log that was graded."""
+        more = enumerate(Tape(self.beside.session.events).exchanges, len(log) + 1)
+        bare = (replace(each, seq=seq, attempt="", run=None, subagent=None) for seq, each in more)
+        write_private(self.file, b"".join([*log, *map(line_of, bare)]))
+
+    def staleness(self, passed: bool) -> RetoldError | None:
+        """Why the recording does not fit. What failed by itself may well have stopped early."""
+        if (player := self.player) is None:
+            return None
+        if passed and player.unused and not player.errors:
+            return player.stale(f"{player.unused} of its {player.recorded} requests were not made")
+        return next(iter(player.errors), None)
+
+
+class Recordings(NamedTuple):
+    folder: Path
+    playing: bool
+    """Otherwise they are being made."""
+    ignore: list[re.Pattern[str]]
+
+    @contextmanager
+    def taping(self, name: str) -> Iterator[Taping]:
+        # Names that a file system would take for the same still get a file each.
+        readable = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[-100:]
+        digest = sha1(name.encode(), usedforsecurity=False).hexdigest()[:8]
+        file = self.folder / f"{readable}.{digest}.jsonl"
+        player = self._player(file) if self.playing else None
+        with (
+            answered_by(player) if player else nullcontext(),
+            Recorder() as beside,
+            setting(ungraded, beside),
+            setting(judge_client, _judges_client()),
+        ):
+            yield Taping(file, player, beside)
+
+    def _player(self, file: Path) -> Player:
+        """One whose recording is missing or unreadable is stale from the start."""
+        try:
+            return Player(self.folder.name, [read(file).events], self.ignore)
+        except RetoldError as error:
+            player = Player(self.folder.name, [])
+            why = str(error) if file.exists() else f"there is no {file.name}"
+            player.errors.append(player.stale(why))
+            return player
+
+
+def recordings_in(
+    record: str | os.PathLike[str] | None,
+    playback: str | os.PathLike[str] | None,
+    ignore: Patterns = (),
+) -> Recordings | None:
+    if record and playback:
+        raise RetoldError("choose either to record or to play back")
+    if (patterns := patterns_of(ignore)) and not playback:
+        raise RetoldError("patterns are ignored only in playback; a recording keeps everything")
+    if not (given := record or playback):
+        return None
+    folder = Path(given).expanduser().absolute()
+    if record:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    elif not folder.is_dir():
+        raise RetoldError(f"{given}: no such folder of recordings. Record them first.")
+    return Recordings(folder, not record, patterns)
+
+
+class _JudgesClient(Client):
+    """A test calls its judge inside the block of the very recorder that is judged."""
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        with setting(current, ungraded.get()):
+            return super().send(request, **options)
+
+
+_judges_client = cache(_JudgesClient)

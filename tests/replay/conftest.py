@@ -1,0 +1,3 @@
+from recording.conftest import log, serve
+
+__all__ = ["log", "serve"]
