@@ -13,7 +13,7 @@ from retold.model.config import Config
 from retold.model.events import Role, Said
 from retold.model.value import Json, Value, loads
 from retold.providers import Provider, provider_named
-from retold.providers.wire import MISSHAPEN, made_up_id, own, rest, tool_name
+from retold.providers.wire import MISSHAPEN, made_up_id, own, tool_name
 from retold.session.diff import Turn
 from retold.session.session import Session
 
@@ -51,7 +51,8 @@ def request_body(
 ) -> Json:
     """A whole request. Settings and native tools that are another provider's are left out."""
     wire = provider_named(provider)
-    return rest(_copy(wire.body(config, _written(wire, config, messages)[0], stream)))
+    body = _copy(wire.body(config, _written(wire, config, messages)[0], stream))
+    return {key: value for key, value in body.items() if value is not None}
 
 
 def _copy(value: object) -> Any:
