@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 from mock_provider import MockProvider, Reply
-from support import cli, samples
+from support import ROOT, cli, samples
 
 import retold
 from retold.model.blocks import Media
@@ -76,6 +76,7 @@ def keyless(mock):
 
 def outcome(folder, *options, status, env):
     done = cli("eval", "my_eval.py", "--json", *options, status=status, cwd=folder, env=env)
+    assert "no model traffic" not in done.stderr
     return json.loads(done.stdout)
 
 
@@ -171,6 +172,11 @@ def test_commands_users_judges_and_trials_are_each_played_their_own(tmp_path):
         for saved in (live, played)
     ]
     assert answers[0] == answers[1] and len(set(answers[0])) == 6
+
+
+def test_recordings_without_traffic_are_pointed_out(tmp_path):
+    done = cli("eval", ROOT / "examples/support_eval.py", "--record", tmp_path)
+    assert "holds no model traffic" in done.stderr
 
 
 TEST = """

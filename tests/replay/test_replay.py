@@ -300,6 +300,17 @@ def test_an_answer_that_ran_out_of_tokens_is_no_missing_call(orders, serve, monk
     assert (trial.verdict, trial.divergences) == ("inconclusive", []) and "cut off" in trial.reason
 
 
+@pytest.mark.parametrize("cached", [0, 900])
+def test_the_cache_is_asked_for_where_the_recording_used_it(log, serve, cached):
+    with opened(log, "claude-haiku-4-5", "anthropic") as rec:
+        rec.user("Hello.")
+        rec.text("Hi.")
+        rec.usage(1000, 1, cache_read_tokens=cached)
+    mock = serve()
+    retold.replay(log)
+    assert ("cache_control" in mock.requests[0].body) == bool(cached)
+
+
 def test_what_cannot_be_replayed_is_refused_before_anything_is_sent(orders, tmp_path):
     assert "set OPENAI_API_KEY" in cli("replay", orders, status=2).stderr
     with pytest.raises(retold.RetoldError, match="it exists"):

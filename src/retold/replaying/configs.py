@@ -68,18 +68,19 @@ class Configs:
         as_sent = not changes.model and was in SERVICES and turn.captured
         provider, model = (str(was), name) if as_sent else resolve(name, was)
         same_service = was in SERVICES and SERVICES[provider].base == SERVICES[was].base
+        given = {
+            "system_prompt": changes.system,
+            "seed": changes.seed,
+            "temperature": changes.temperature,
+        }
         return replace(
             recorded,
             model=f"{provider}/{model}",
             provider=provider,
-            system_prompt=recorded.system_prompt if changes.system is None else changes.system,
-            seed=recorded.seed if changes.seed is None else changes.seed,
-            temperature=recorded.temperature
-            if changes.temperature is None
-            else changes.temperature,
             effort=recorded.effort if same_service else None,
             tool_specs=tuple(self._tools(turn, provider)),
             settings=self._settings(recorded, provider),
+            **rest(given),
         )
 
     def _settings(self, recorded: Config, provider: str) -> Json:
@@ -97,7 +98,8 @@ class Configs:
         for name in dict.fromkeys([*specs, *(() if turn.captured else called)]):
             spec = specs.get(name) or ToolSpec(name)
             native = [source for source in spec.extra or () if "tool" in own(spec, source)]
-            if native and name not in self._calls:
+            # Only a call that the program answered shows that a provider does not run the tool.
+            if native and name not in called:
                 self.withheld[name] = None
             elif (
                 provider in native or spec.parameters is not None or (turn.captured and not native)

@@ -83,7 +83,7 @@ def _of_configs(turns: list[Turn], configs: Configs, changes: Changes) -> Iterat
     if configs.guessed:
         yield f"These tools' schemas were not recorded, and are guessed: {_some(configs.guessed)}."
     if configs.withheld:
-        yield f"Left out, since the provider would run them for real: {_some(configs.withheld)}."
+        yield f"Left out, since the provider may run them for real: {_some(configs.withheld)}."
     if any(
         turn.config.effort and not config.effort for turn, config in zip(turns, sent, strict=True)
     ):

@@ -98,6 +98,10 @@ def recordings_in(
     return Recordings(folder, not record, patterns)
 
 
+def holds_traffic(folder: Path) -> bool:
+    return any(b'"type":"exchange"' in file.read_bytes() for file in folder.glob("*.jsonl"))
+
+
 class _JudgesClient(Client):
     """A test calls its judge inside the block of the very recorder that is judged."""
 
