@@ -4,11 +4,12 @@ import json
 from itertools import count
 
 from mock_provider import Reply, Seen, render
+from support import load
+
 from retold.model import events as e
 from retold.providers import PROVIDERS, provider_at
 from retold.providers.exchange import news
 from retold.session.fold import Fold, fold
-from support import load
 
 PATHS = {
     "anthropic": "/v1/messages",
