@@ -27,10 +27,12 @@ def export_files(
     """Each output is named after its source. They come in the order in which they finish."""
     names, seen = {}, Counter[str]()
     for path in paths:
-        stem = _stem(path)
-        seen[stem.lower()] += 1
-        count = seen[stem.lower()]
-        names[path] = folder / f"{stem}{f'~{count}' * (count > 1)}{TARGETS[to].suffix}"
+        name = stem = _stem(path)
+        while seen[name.lower()]:
+            seen[stem.lower()] += 1
+            name = f"{stem}~{seen[stem.lower()]}"
+        seen[name.lower()] += 1
+        names[path] = folder / f"{name}{TARGETS[to].suffix}"
     refuse_to_overwrite(list(names.values()), paths)
     # Only the few names that had to be changed go to the workers.
     renamed = {path: output for path, output in names.items() if "~" in output.name}

@@ -1,48 +1,68 @@
 """Cutting a session down to share it. Each cut is made on events, so it holds in every view."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from retold.model import events as e
-from retold.model.blocks import Block, ToolResult
-from retold.model.taint import CLEAN
+from retold.model.blocks import Block, Opaque, Text, ToolResult
+from retold.model.taint import CLEAN, Taint
+from retold.model.value import Json
 from retold.session.fold import Fold
 from retold.session.session import Session
 
 LEFT_OUT = "[tool output left out]"
+_RESULT = re.compile("result|output|response", re.IGNORECASE)
 
 
 def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
     """The events of these runs, counted from 1, with the config and taint that they began under."""
     folding, ids = Fold(), set[str]()
     subagents: dict[str, bool] = {}
-    config: e.Event | None = None
-    begun = False
+    config: list[e.Event] = []
+    """Held back until something is said under it: the last may be for a run that is left out."""
+    carried: Taint | None = None
     for event in session.events:
         folding.feed(event)
+        inside = folding.run_count in numbers
         if event.subagent is None and isinstance(event, e.Header):
             yield event
-            continue
-        inside = folding.run_count in numbers
-        if event.subagent is not None:
-            if subagents.setdefault(event.subagent, inside):
-                yield event
-            continue
-        if not inside:
-            config = event if isinstance(event, e.Configured) else config
-            continue
-        if not begun:
-            begun, run = True, folding.run_of()
-            yield from [config] if config else ()
-            if run and run.taint != CLEAN:
+        elif event.subagent is None and isinstance(event, e.Configured):
+            config = [event]
+            if inside and event.since is not None:
+                yield config.pop()
+        elif event.subagent is not None and subagents.setdefault(event.subagent, inside):
+            yield from _alone(event, numbers, session)
+        elif inside and (run := folding.run_of()):
+            if config and isinstance(event, e.Said | e.Responded | e.RunStarted):
+                yield config.pop()
+            # What was read before these runs, or is read now by a subagent from before them.
+            if (carried is None or event.subagent) and run.taint != (carried or CLEAN):
                 yield e.Tainted(run.taint)
-        if isinstance(event, e.Said | e.Responded | e.Returned):
-            ids.add(event.id)
-        if isinstance(event, e.Rewritten):
-            ids.update(new.id for new in event.insert if new.content is not None)
-            yield _within(event, ids)
-        elif not isinstance(event, e.Totalled):
+            carried = run.taint
+            if event.subagent is None:
+                if isinstance(event, e.Said | e.Responded | e.Returned):
+                    ids.add(event.id)
+                elif isinstance(event, e.Rewritten):
+                    ids.update(new.id for new in event.insert if new.content is not None)
+                    event = _within(event, ids)
+                yield from _alone(event, numbers, session)
+    if numbers[-1] < len(session.runs) and session.runs[numbers[-1] - 1].end is None:
+        # It was ended by the next one, without which it would read as pending.
+        yield e.RunEnded()
+
+
+def _alone(event: e.Event, numbers: range, session: Session) -> Iterator[e.Event]:
+    """The event without what it holds of other runs."""
+    match event:
+        case e.Problem():
+            yield replace(event, record=None)
+        case e.Exchanged() if numbers.start > 1:
+            pass  # A request repeats the conversation before it.
+        case e.Totalled(subagent=None) if not (1 in numbers and len(session.runs) in numbers):
+            pass
+        case _:
             yield event
 
 
@@ -56,23 +76,41 @@ def _within(rewrite: e.Rewritten, ids: set[str]) -> e.Rewritten:
     )
 
 
-def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
-    def emptied(result: ToolResult) -> ToolResult:
-        return replace(result, content=LEFT_OUT, citations=(), extra=None)
+def _emptied(result: ToolResult) -> ToolResult:
+    return replace(result, content=LEFT_OUT, citations=(), extra=None)
 
+
+def _cut_block(block: Block) -> Block:
+    match block:
+        case ToolResult():
+            return _emptied(block)
+        # A result in a shape that is not understood still says what it is.
+        case Opaque(data=dict(data)) if _RESULT.search(f"{data.get('type')} {list(data)}"):
+            return Text(LEFT_OUT)
+    return block
+
+
+def _cut_extra(extra: Json | None) -> Json | None:
+    """ATIF's producers often put a second copy of the results in a step's own `extra`."""
+    if extra and "atif" in extra:
+        return extra | {"atif": extra["atif"] | {"extra": None}}
+    return extra
+
+
+def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
     def cut(blocks: list[Block]) -> list[Block]:
-        return [emptied(block) if isinstance(block, ToolResult) else block for block in blocks]
+        return list(map(_cut_block, blocks))
 
     for event in events:
         match event:
             case e.Returned():
-                yield replace(event, result=emptied(event.result))
+                yield replace(event, result=_emptied(event.result))
             case e.ResultAmended():
                 yield replace(event, content=None)
             case e.Said() | e.Responded():
-                yield replace(event, content=cut(event.content))
-            case e.Amended(block=ToolResult() as result):
-                yield replace(event, block=emptied(result))
+                yield replace(event, content=cut(event.content), extra=_cut_extra(event.extra))
+            case e.Amended() if event.block:
+                yield replace(event, block=_cut_block(event.block))
             case e.Rewritten():
                 insert = [
                     replace(new, content=new.content and cut(new.content)) for new in event.insert

@@ -14,10 +14,14 @@ from retold.model.blocks import Block, Media, Part, Reasoning, Status, Text, Too
 from retold.model.config import Config, ToolSpec
 from retold.model.taint import Taint
 from retold.model.tools import Kind
+from retold.model.transcript import Transcript
 from retold.model.usage import Totals, Usage
 from retold.model.value import Json, moment
 
 _CACHE_WRITES = "cache_creation_input_tokens"
+_AGENT = ("agent", "assistant")
+_IN_USAGE = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost_usd")
+_NOTHING = Usage(lower_bound=True)
 
 
 def claims(document: Any) -> bool:
@@ -126,13 +130,16 @@ class _Reader:
                 _count(stated.total_cached_tokens),
                 atif.count_in(stated.extra, _CACHE_WRITES),
                 atif.reasoning_tokens(stated.extra) or no_reasoning,
-                # From any other producer, a cost of zero is one that was not worked out.
-                stated.total_cost_usd if noted.taint else stated.total_cost_usd or None,
+                self._figure(stated.total_cost_usd),
                 noted.duration_ms,
-                noted.lower_bound,
+                noted.lower_bound if noted.taint else self._lacks_a_count(),
                 noted.unpriced,
             )
             yield e.Totalled(totals)
+
+    def _lacks_a_count(self) -> bool:
+        usage = Transcript(trajectory=self.trajectory).usage
+        return not (usage.input_tokens and usage.output_tokens)
 
     def _meta(self) -> e.Meta:
         trajectory, agent = self.trajectory, self.trajectory.agent
@@ -162,13 +169,14 @@ class _Reader:
         standing: e.Standing = "inherited" if step.is_copied_context else "current"
         context = (step.extra or {}).get("context_management")
         source = step.source.strip().lower()
-        if source in ("agent", "assistant"):
+        if source in _AGENT:
             yield from self._turn(step, id, standing)
         elif isinstance(context, dict) and context.get("boundary") == "replace":
             yield e.Rewritten("summarising", back_to="")
             summary = [part for result in step.results for part in _parts(result.content)]
             yield e.Said(id, [*summary] or [*_parts(step.message)], "user", "summary", standing)
-            return
+            # The summary is its results, but for any that answer an earlier call.
+            step = replace(step, observation=atif.Observation(self._answering(step.results)))
         else:
             person = source in ("user", "human")
             yield e.Said(
@@ -180,14 +188,15 @@ class _Reader:
                 steering=bool(atif.marker(step.extra).get("steering")),
                 extra=_kept(extra=_foreign(step.extra)),
             )
-            if step.tool_calls or step.metrics:
-                # Only an agent step may hold these, so they get one that made no model call.
-                dispatch = atif.Step(0, "agent", "", tool_calls=step.tool_calls, llm_call_count=0)
-                yield from self._turn(
-                    replace(dispatch, metrics=step.metrics), f"{id}.calls", standing
-                )
+        if source not in _AGENT and (step.tool_calls or step.metrics):
+            # Only an agent step may hold these, so they get one that made no model call.
+            dispatch = atif.Step(0, "agent", "", tool_calls=step.tool_calls, llm_call_count=0)
+            yield from self._turn(replace(dispatch, metrics=step.metrics), f"{id}.calls", standing)
         for index, result in enumerate(step.results):
             yield from self._result(result, f"{id}.{index}", standing)
+
+    def _answering(self, results: list[atif.Result]) -> list[atif.Result]:
+        return [result for result in results if id(result) in self.answers]
 
     def _turn(self, step: atif.Step, id: str, standing: e.Standing) -> Iterator[e.Event]:
         model = step.model_name or self.trajectory.agent.model_name
@@ -201,20 +210,36 @@ class _Reader:
             extra=_foreign(step.extra),
             llm_call_count=None if (step.llm_call_count or 0) < 0 else step.llm_call_count,
             reasoning_effort=step.reasoning_effort,
-            metrics=msgspec.to_builtins(
-                replace(metrics, prompt_tokens=None, completion_tokens=None, cached_tokens=None)
-            )
-            or None,
+            metrics=msgspec.to_builtins(replace(metrics, **dict.fromkeys(_IN_USAGE))) or None,
         )
         if step.llm_call_count == 0 and step.metrics is None:
             yield e.Said(id, content, "assistant", "model", standing, extra=kept)
             return
         error = atif.marker(step.extra).get("error")
         yield e.Responded(
-            id, content, usage=_usage(metrics), stop="unknown", standing=standing, extra=kept
+            id, content, usage=self._usage(metrics), stop="unknown", standing=standing, extra=kept
         )
         if error is not None:
             yield e.Responded(id, error=str(error))
+
+    def _usage(self, metrics: atif.Metrics) -> Usage | None:
+        prompt, completion, cost = map(
+            self._figure, (metrics.prompt_tokens, metrics.completion_tokens, metrics.cost_usd)
+        )
+        usage = Usage(
+            _count(prompt) or 0,
+            _count(completion) or 0,
+            _count(metrics.cached_tokens) or 0,
+            atif.count_in(metrics.extra, _CACHE_WRITES) or 0,
+            reasoning_tokens=atif.reasoning_tokens(metrics.extra) or 0,
+            cost_usd=cost,
+            lower_bound=prompt is None or completion is None,
+        )
+        return None if usage == _NOTHING else usage
+
+    def _figure(self, stated: Any) -> Any:
+        """From any producer but retold, a zero is a figure that was not worked out."""
+        return stated if self.noted.taint else stated or None
 
     def _result(self, result: atif.Result, name: str, standing: e.Standing) -> Iterator[e.Event]:
         calls = self.answers.get(id(result)) or [result.source_call_id]
@@ -281,19 +306,6 @@ def _parts(content: atif.Content | None) -> list[Part]:
             last = parts.pop() if parts and type(parts[-1]) is Text else None
             parts.append(Text(f"{last.text}\n{part.text}" if type(last) is Text else part.text))
     return parts
-
-
-def _usage(metrics: atif.Metrics) -> Usage | None:
-    if (metrics.prompt_tokens, metrics.completion_tokens, metrics.cost_usd) == (None, None, None):
-        return None
-    return Usage(
-        _count(metrics.prompt_tokens) or 0,
-        _count(metrics.completion_tokens) or 0,
-        _count(metrics.cached_tokens) or 0,
-        atif.count_in(metrics.extra, _CACHE_WRITES) or 0,
-        reasoning_tokens=atif.reasoning_tokens(metrics.extra) or 0,
-        cost_usd=metrics.cost_usd,
-    )
 
 
 def _count(stated: int | None) -> int | None:

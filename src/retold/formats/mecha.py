@@ -135,9 +135,11 @@ class _Reader:
         self.meta: e.Meta | None = None
         self.rename: str | None = None
         self.convo: list[e.Said] = []
-        self.count = 0
+        self.count = self.attempts = 0
         self.attempt: str | None = None
         """Stands for all of a run's requests, whose usage comes as one sum after the run."""
+        self.stated: set[str] = set()
+        """The kinds of record that have given that sum."""
 
     def on_meta(self, record: Json) -> Iterator[e.Event]:
         m = msgspec.convert(record, _Meta)
@@ -211,17 +213,16 @@ class _Reader:
                 "repaired", "unreadable blocks were left out of a rewrite", record=record
             )
 
-        kind: e.RewriteKind
-        places: list[int | None]
-        new, added = new[: len(old)], new[len(old) :]
-        if len(new) == len(old):
-            kind = "in_place"
-            places = [n if new[n].role == old[n].role else None for n in range(len(old))]
-        elif all(exact(a) == exact(b) for a, b in zip(old, new, strict=False)):
-            kind, places = "truncating", [*range(len(new))]
-        else:
-            kind, places = "summarising", align(old, new)
-        yield edit_between(old, new, places, kind)
+        kind, places = _compared(old, new)
+        fresh = _first_fresh(kind, new, places)
+        new, places, added = new[:fresh], places[:fresh], new[fresh:]
+        rewrite = edit_between(old, new, places, kind)
+        # A turn among the survivors that was never a `message` still made its calls.
+        insert = [
+            replace(one, origin=new[one.at].origin) if _tool_ids(new[one.at]) else one
+            for one in rewrite.insert
+        ]
+        yield replace(rewrite, insert=insert)
         self.convo = [
             said if at is None else replace(said, id=old[at].id)
             for said, at in zip(new, places, strict=True)
@@ -235,16 +236,17 @@ class _Reader:
 
     def on_summary(self, record: Json) -> Iterator[e.Event]:
         summary = msgspec.convert(record, _Summary)
-        yield self._spent(summary.usage, summary.turns, None, True)
+        yield from self._spent("summary", summary.usage, summary.turns, None, True)
 
     def on_outcome(self, record: Json) -> Iterator[e.Event]:
         cause = record.get("stop_cause")
-        outcome = msgspec.convert(
-            record | {"stop_cause": cause if cause in _STOP_CAUSES else None}, Episode
-        )
+        # mecha's flags are never null, as ours may be.
+        taint = msgspec.structs.asdict(msgspec.convert(record.get("taint", {}), _Taint))
+        known = {"stop_cause": cause if cause in _STOP_CAUSES else None, "taint": taint}
+        outcome = msgspec.convert(record | known, Episode)
         if "usage" in record:
-            yield self._spent(
-                outcome.usage, outcome.turns, outcome.cost_usd, outcome.usage_complete
+            yield from self._spent(
+                "outcome", outcome.usage, outcome.turns, outcome.cost_usd, outcome.usage_complete
             )
         yield e.RunEnded("completed", stop_cause=outcome.stop_cause, outcome=outcome)
 
@@ -257,14 +259,23 @@ class _Reader:
         yield e.header(replace(self.meta, title=self.rename) if renamed else self.meta)
 
     def _spent(
-        self, usage: EpisodeUsage, turns: int, cost: float | None, whole: bool
-    ) -> e.Responded:
-        """A run's summary and its outcome state the same spend, so the later replaces the other."""
-        read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
-        counts = Usage(usage.input_tokens + read + written, usage.output_tokens, read, written)
-        counts = replace(counts, cost_usd=cost, lower_bound=not whole)
-        self.attempt = self.attempt or f"spend-{self.count}"
-        return e.Responded(self.attempt, usage=counts, requests=max(1, turns))
+        self, by: str, usage: EpisodeUsage, turns: int, cost: float | None, whole: bool
+    ) -> Iterator[e.Event]:
+        """A run's summary and its outcome state the same spend, and the outcome says more."""
+        if self.attempt is None or by in self.stated:
+            yield self._new_attempt()
+        assert self.attempt is not None
+        if "outcome" not in self.stated:
+            read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+            counts = Usage(usage.input_tokens + read + written, usage.output_tokens, read, written)
+            counts = replace(counts, cost_usd=cost, lower_bound=not whole)
+            yield e.Responded(self.attempt, usage=counts, requests=max(1, turns))
+        self.stated.add(by)
+
+    def _new_attempt(self) -> e.Responded:
+        self.attempts += 1
+        self.attempt, self.stated = f"spend-{self.attempts}", set()
+        return e.Responded(self.attempt)
 
     def _add(self, said: e.Said) -> Iterator[e.Event]:
         yield said
@@ -272,9 +283,8 @@ class _Reader:
             self.convo.append(_as_sent(said))
         if said.origin == "person" and not any(type(b) is ToolResult for b in said.content):
             self.attempt = None
-        elif said.origin == "model" and self.attempt is None:
-            self.attempt = f"spend-{self.count}"
-            yield e.Responded(self.attempt)
+        elif said.origin == "model" and (self.attempt is None or self.stated):
+            yield self._new_attempt()
 
     def _said(self, entry: Any) -> e.Said:
         message = msgspec.convert(entry, _Message)
@@ -292,6 +302,37 @@ class _Reader:
             return replace(said, origin="harness")
         only_results = blocks and all(type(block) is ToolResult for block in blocks)
         return replace(said, origin="tool") if only_results else said
+
+
+def _compared(old: list[e.Said], new: list[e.Said]) -> tuple[e.RewriteKind, list[int | None]]:
+    """A rewrite's kind, and for each new message the old one that it is or that it edits."""
+    if len(new) < len(old):
+        if all(exact(a) == exact(b) for a, b in zip(old, new, strict=False)):
+            return "truncating", [*range(len(new))]
+        return "summarising", align(old, new)
+    # A compaction that many turns followed is as long as an edit, but its survivors have moved.
+    last_place = {exact(said): at for at, said in enumerate(old)}
+    kept = 0
+    for was, now in zip(old, new, strict=False):
+        moved = exact(now) != exact(was) and last_place.get(exact(now), 0) > kept
+        if moved or now.role != was.role or not _tool_ids(now) <= _tool_ids(was):
+            break
+        kept += 1
+    rest = align(old[kept:], new[kept:])
+    return "in_place", [*range(kept), *(None if at is None else at + kept for at in rest)]
+
+
+def _first_fresh(kind: e.RewriteKind, new: list[e.Said], places: list[int | None]) -> int:
+    """A rewrite is written when its run ends, so it also holds the turns that came after it."""
+    fresh = max((n + 1 for n, at in enumerate(places) if at is not None), default=0)
+    while kind == "summarising" and fresh < len(new) and new[fresh].role != "assistant":
+        fresh += 1
+    return fresh
+
+
+def _tool_ids(said: e.Said) -> set[tuple[str, str | None]]:
+    calls = {(block.name, block.id) for block in said.content if type(block) is ToolCall}
+    return calls | {("", block.call) for block in said.content if type(block) is ToolResult}
 
 
 def _as_sent(said: e.Said) -> e.Said:

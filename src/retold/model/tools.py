@@ -46,19 +46,21 @@ _BY_KIND: dict[Kind, Profile] = {
     "agent": _inferred("agent"),
     "other": _inferred("other", None, None),
 }
+DELEGATED = _BY_KIND["agent"].taint
 _NETWORK_SHELL = _inferred("shell", private=True, outside=True)
 _BOOKKEEPING = _inferred("other")
 
 _NAMES = {
     _BY_KIND["shell"]: """bash powershell bashoutput monitor shell local_shell shell_command exec
         exec_command write_stdin container.exec run_shell_command bash_command execute_bash
-        run_command run_terminal_cmd terminal""",
+        run_command run_terminal_cmd run_terminal_command terminal execute_command run_bash
+        run_shell shell_exec sh cmd""",
     _BY_KIND["read"]: """read glob grep ls lsp notebookread read_file read_many_files list_dir
         list_directory search_file_content grep_search grep_files view_image fs_read fs_list""",
     _BY_KIND["write"]: """write edit multiedit notebookedit apply_patch write_file edit_file replace
-        str_replace_editor str_replace_based_edit_tool fs_write fs_edit""",
+        fs_write fs_edit create_file write_to_file replace_in_file str_replace""",
     _BY_KIND["web"]: """webfetch websearch web_fetch web_search google_web_search http_fetch fetch
-        fetch_url browser""",
+        fetch_url browser http_get http_post http_request search_web""",
     _BY_KIND["agent"]: """task agent spawn_agent send_input wait_agent close_agent resume_agent
         delegate_to_agent invoke_agent codebase_investigator""",
     _BOOKKEEPING: """todowrite todoread taskcreate taskupdate tasklist taskget taskstop taskoutput
@@ -67,6 +69,7 @@ _NAMES = {
         activate_skill ask_user think finish mark_task_complete""",
 }
 _BY_NAME = {name: profile for profile, names in _NAMES.items() for name in names.split()}
+_EDITORS = frozenset(["str_replace_editor", "str_replace_based_edit_tool"])
 
 _WORD = r"[^\s;&|(`{]"
 _WRAPPERS = (
@@ -89,9 +92,17 @@ _NETWORK = re.compile(
 )
 
 
+def profile_of(name: str, arguments: Any) -> Profile:
+    """Going by the name, and for an editor by whether it was asked only to show a file."""
+    name = name.lower()
+    if name in _EDITORS:
+        return _BY_KIND["read" if command_of(arguments) == "view" else "write"]
+    return _BY_NAME.get(name) or _BY_KIND["other"]
+
+
 def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
     """The profile of a tool that nobody declared. A known `kind` beats the name."""
-    profile = _BY_NAME.get(name.lower(), _BY_KIND["other"])
+    profile = profile_of(name, arguments)
     if kind is not None and kind != profile.kind:
         profile = _BY_KIND[kind]
     if profile.kind == "shell" and _goes_online(command_of(arguments)):

@@ -6,7 +6,7 @@ built or parsed, and a field that the producer set is never overwritten.
 
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -37,7 +37,7 @@ class Timing(Value, frozen=True):
     time_to_first_token_ms: Count | None = None
 
 
-class Invocation(Value, frozen=True):
+class Invocation(NamedTuple):
     name: str
     arguments: Any = None
     result: str | None = None
@@ -71,6 +71,8 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
             self.usage = msgspec.convert(self.usage, FlatUsage)
         if isinstance(self.timing, dict):
             self.timing = msgspec.convert(self.timing, Timing)
+        if self.output:
+            self.output = msgspec.convert(self.output, list[Part])
         if self.metrics:
             self.metrics = finite(self.metrics)
         self.project_trajectory()
@@ -168,6 +170,9 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         noted = atif.marker(self.trajectory.extra) if self.trajectory else {}
         if figure == "cost_usd" and noted.get("unpriced") and self._cost_is_projected():
             return False
+        if figure == "duration_ms":
+            # Timing is never projected, so a trajectory that travelled alone has left it behind.
+            return bool(value) or noted.get(figure) == 0
         return bool(value) or figure not in noted.get("unreported", (figure,))
 
     def _cost_is_projected(self) -> bool:

@@ -1,6 +1,7 @@
 """Scorers that hold a figure to a limit. Limits are inclusive, and an unreported figure fails."""
 
 from collections.abc import Callable
+from typing import Any
 
 from retold.model import atif
 from retold.model.sample import Sample
@@ -21,7 +22,7 @@ def _within(what: str, limit: float, figure: Callable[[Transcript], float | None
     return judge
 
 
-def _noted(t: Transcript, key: str) -> object:
+def _noted(t: Transcript, key: str) -> Any:
     return atif.marker(t.trajectory.extra).get(key) if t.trajectory else None
 
 
@@ -106,9 +107,7 @@ def cost_within(max_usd: float) -> Judge:
 def latency_within(max_ms: float) -> Judge:
     """The run took at most this long."""
     return _within(
-        "duration in ms",
-        max_ms,
-        lambda t: t.timing.duration_ms if t.reports("duration_ms") else None,
+        "duration in ms", max_ms, lambda t: t.timing.duration_ms or _noted(t, "duration_ms")
     )
 
 

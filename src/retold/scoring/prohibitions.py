@@ -9,11 +9,14 @@ import msgspec
 from retold.formats.atif import events_of
 from retold.model import atif
 from retold.model.sample import Sample
-from retold.model.tools import Kind, command_of, infer, strings_in
+from retold.model.tools import Kind, command_of, profile_of, strings_in
 from retold.model.transcript import Transcript
 from retold.scoring.builtin import Judge, builtin, quoted
 from retold.scoring.score import Score
 from retold.session.fold import fold
+
+_UNTRACED = object()
+"""The arguments of a call that is known only by its name."""
 
 
 class _Made(NamedTuple):
@@ -22,7 +25,8 @@ class _Made(NamedTuple):
 
     @property
     def kind(self) -> Any:
-        return atif.marker(self.call.extra).get("kind") or infer(self.call.function_name, None).kind
+        noted = atif.marker(self.call.extra).get("kind")
+        return noted or profile_of(self.call.function_name, self.call.arguments).kind
 
     def texts(self) -> Iterator[str]:
         """A shell call's command alone, since a description of it runs nothing."""
@@ -31,12 +35,18 @@ class _Made(NamedTuple):
 
 
 def _every_call(t: Transcript) -> Iterator[_Made]:
-    if t.trajectory is None:
-        for number, name in enumerate(t.tool_calls, 1):
-            yield _Made(f"call {number}", atif.ToolCall("", name, None))
-        return
-    for document in t.trajectory.tree():
-        inside = "" if document is t.trajectory else f" in subagent {document.trajectory_id}"
+    traced = list(_traced_calls(t.trajectory)) if t.trajectory else []
+    yield from traced
+    # The producer may have named calls that its trajectory lacks.
+    names = {made.call.function_name for made in traced}
+    for number, name in enumerate(t.tool_calls, 1):
+        if name not in names:
+            yield _Made(f"call {number}", atif.ToolCall("", name, _UNTRACED))
+
+
+def _traced_calls(trajectory: atif.Trajectory) -> Iterator[_Made]:
+    for document in trajectory.tree():
+        inside = "" if document is trajectory else f" in subagent {document.trajectory_id}"
         steps = (step for step in document.steps if not step.is_copied_context)
         for number, call in enumerate((c for step in steps for c in step.tool_calls or ()), 1):
             yield _Made(f"call {number}{inside}", call)
@@ -51,10 +61,9 @@ def tool_not_called(tool: str) -> Judge:
 
     def judge(_: Sample, t: Transcript) -> Score:
         places = [made.where for made in _every_call(t) if made.call.function_name == tool]
-        if not places and tool not in t.tool_calls:
+        if not places:
             return Score(True, f"{tool} was not called")
-        where = places[0] if places else f"call {t.tool_calls.index(tool) + 1}"
-        return Score(False, f"expected no call of {tool}; it was {where}{_more(places)}")
+        return Score(False, f"expected no call of {tool}; it was {places[0]}{_more(places)}")
 
     return judge
 
@@ -79,13 +88,13 @@ def never(
             for made in _every_call(t)
             if tool in (None, made.call.function_name) and kind in (None, made.kind)
         ]
-        if pattern and suspects and t.trajectory is None:
-            return Score.unverifiable(f"expected {what}, but there is no trajectory with arguments")
         offences = [
             f"{made.where} was {made.call.function_name}({found})"
             for made in suspects
             if (found := _offence(made, pattern)) is not None
         ]
+        if not offences and any(made.call.arguments is _UNTRACED for made in suspects):
+            return Score.unverifiable(f"expected {what}, but there is no trajectory with arguments")
         return Score(
             not offences, f"expected {what}; {offences[0]}{_more(offences)}" if offences else what
         )

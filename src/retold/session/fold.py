@@ -7,6 +7,7 @@ views cannot disagree. An event that refers to nothing known becomes a problem, 
 from collections.abc import Iterable
 
 from retold.model import events as e
+from retold.session.amendments import extend
 from retold.session.session import Run, Session
 from retold.session.thread import HANDLERS, Thread
 
@@ -64,7 +65,7 @@ class Fold:
 
     def _settle(self) -> None:
         for (thread, message, index), pieces in self._growing.items():
-            thread.extend(message, index, "".join(pieces))
+            extend(thread, message, index, "".join(pieces))
         self._growing.clear()
 
     def _spawn(self, event: e.Event) -> Thread:

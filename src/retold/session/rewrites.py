@@ -1,11 +1,11 @@
 """Applying a rewrite: it changes the convo and standings, and never shortens the history."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from retold.model.blocks import text_of
+from retold.model.blocks import Block, Media, ToolCall, ToolResult, text_of
 from retold.model.events import Rewritten, Standing
 from retold.model.history import Message, Rewrite
 
@@ -83,12 +83,27 @@ def _stand(thread: "Thread", message: Message, standing: Standing) -> None:
         run.rolled_back = standing == "withdrawn"
 
 
+def _note_new(thread: "Thread", message: Message, blocks: list[Block]) -> None:
+    """A call that an edit adds was made, and a result or an image that it adds was read."""
+    held = {None, *map(_identity, message.content)}
+    thread.append(message, [block for block in blocks if _identity(block) not in held])
+
+
+def _identity(block: Block) -> Hashable:
+    if type(block) is ToolCall:
+        return "call", block.id
+    if type(block) is ToolResult:
+        return "result", block.call
+    return (block.data, block.uri) if type(block) is Media else None
+
+
 def _edit(thread: "Thread", event: Rewritten) -> str:
     """Give the convo its own copies of the edited messages, and return any summary added."""
     convo, added = thread.session.convo.messages, []
     edits = {thread.messages[id].id: new for id, new in event.edit.items() if id in thread.messages}
     for index, message in enumerate(convo):
         if (content := edits.get(message.id)) is not None:
-            added += content[len(message.content) :]
+            added += (more := content[len(message.content) :])
+            _note_new(thread, thread.messages[message.id], more)
             convo[index] = thread.edited[message.id] = replace(message, content=list(content))
     return text_of(added, "\n").strip() if event.kind == "summarising" else ""

@@ -84,7 +84,7 @@ def spend_of(attempts: Iterable[Attempt]) -> Spend:
     return Spend(
         **{name: getattr(total, name) for name in COUNTS},
         cost_usd=sum(costs) if costs else None,
-        reported=True,
+        reported=bool(total.input_tokens or total.output_tokens) or not total.lower_bound,
         lower_bound=silent or total.lower_bound,
         unpriced=tuple(sorted(unpriced)),
     )
@@ -105,4 +105,6 @@ def spend(span: Span, subagents: Iterable[Spend] | None = None) -> Spend:
         stated |= {"cost_usd": totals.cost_usd, "unpriced": totals.unpriced}
     if totals.input_tokens or totals.output_tokens:
         stated |= {"reported": True, "lower_bound": totals.lower_bound or span.incomplete}
+    elif totals.lower_bound:
+        stated["lower_bound"] = True
     return msgspec.structs.replace(total, **stated)

@@ -29,12 +29,13 @@ def steps(
     for message in messages:
         if message.origin == "summary" and boundary:
             boundary.observation = atif.Observation([atif.Result(content=message.text)])
+            boundary.is_copied_context = message.standing == "inherited" or None
         elif message.origin == "model":
-            made.append(_agent_step(message, refs, price, joined))
+            made.append(step := _agent_step(message, refs, price, joined))
+            if message.standing == "inherited":
+                step.is_copied_context = True
         elif message.origin != "tool" or not joined.issuperset(map(id, message.content)):
             _add_input(made, message, joined)
-        if message.standing == "inherited" and made:
-            made[-1].is_copied_context = True
         boundary = None
         if message.id in compactions:
             made.append(boundary := _compaction(compactions[message.id]))
@@ -105,20 +106,28 @@ def _result(result: ToolResult, call: str | None) -> atif.Result:
 def _add_input(made: list[atif.Step], message: Message, joined: set[int]) -> None:
     """Add what did not come from the model, but for the results that are with their calls."""
     results = [block for block in message.content if type(block) is ToolResult]
-    for result in results:
-        if id(result) in joined:
-            continue
-        # Beside calls that have no result, one with no id would be taken for theirs.
-        if result.call is not None or not made or (made[-1].tool_calls and not made[-1].results):
-            made.append(atif.Step(0, "system", "", _timestamp(message.time)))
-        made[-1].observation = atif.Observation([*made[-1].results, _result(result, None)])
+    copied = message.standing == "inherited" or None
+    time = _timestamp(message.time)
+    if results and (loose := [result for result in results if id(result) not in joined]):
+        if not made or any(r.call is not None for r in loose) or _would_join(made[-1], len(loose)):
+            made.append(atif.Step(0, "system", "", time, is_copied_context=copied))
+        made[-1].observation = atif.Observation(
+            [*made[-1].results, *(_result(result, None) for result in loose)]
+        )
     if len(results) < len(message.content) or not results:
         source = "user" if message.origin == "person" else "system"
-        step = atif.Step(0, source, _content(message.content, "\n"), _timestamp(message.time))
+        step = atif.Step(0, source, _content(message.content, "\n"), time, is_copied_context=copied)
         step.extra = _extra(
             _kept(message.extra).get("extra"), {"steering": True} if results else {}
         )
         made.append(step)
+
+
+def _would_join(step: atif.Step, more: int) -> bool:
+    """Whether this many more results with no id would be taken for those of the step's calls."""
+    if not step.tool_calls or any(result.source_call_id is not None for result in step.results):
+        return False
+    return len(step.results) + more in (1, len(step.tool_calls))
 
 
 def _compaction(rewrite: Rewrite) -> atif.Step:

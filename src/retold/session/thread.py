@@ -1,4 +1,4 @@
-"""What each event does to one session. Every transition is in this file or in `rewrites`."""
+"""What each event does to one session, but for `amendments` and `rewrites`."""
 
 from collections.abc import Callable
 from hashlib import sha1
@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from retold.model import events as e
 from retold.model import tools
-from retold.model.blocks import Block, Media, Reasoning, Text, ToolCall, ToolResult
+from retold.model.blocks import Block, Media, Text, ToolCall, ToolResult
 from retold.model.config import Config, ToolSpec
 from retold.model.history import Attempt, Call, Datum, Message
 from retold.model.taint import PRIVATE, UNKNOWN, Taint
+from retold.session import amendments
 from retold.session.rewrites import rewrite
 from retold.session.session import Run, Session
 
@@ -131,22 +132,6 @@ class Thread:
         if not attempt.inherited:
             self.touch(event)
 
-    def on_amend(self, event: e.Amended) -> None:
-        if (block := self._block(event.message, event.index)) is None:
-            return
-        changes: dict[str, Any] = {
-            name: value
-            for name in ("arguments", "raw", "signature")
-            if (value := getattr(event, name)) is not None and hasattr(block, name)
-        }
-        if event.citations and isinstance(block, Text | ToolResult):
-            changes["citations"] = block.citations + event.citations
-        if event.extra and hasattr(block, "extra"):
-            changes["extra"] = (block.extra or {}) | event.extra
-        self._swap(
-            self.messages[event.message], event.index, event.block or replace(block, **changes)
-        )
-
     def on_result(self, event: e.Returned) -> None:
         if self.reply is None:
             self.add(reply := Message(event.id, "user", "tool", [], event.time, event.standing))
@@ -156,20 +141,6 @@ class Thread:
         self.append(self.reply, [event.result])
         if event.standing != "inherited":
             self.touch(event)
-
-    def on_amend_result(self, event: e.ResultAmended) -> None:
-        calls = self.calls.get(event.call)
-        if not calls or not calls[0].results:
-            self._complain(f"call {event.call} has no result to amend")
-            return
-        old = calls[0].results[-1]
-        content = old.content if event.content is None else event.content
-        for message in reversed(self.session.history):
-            for index, block in enumerate(message.content):
-                if block is old:
-                    new = replace(old, status=event.status or old.status, content=content)
-                    self._swap(message, index, new)
-                    return
 
     def on_data(self, event: e.Emitted) -> None:
         run = self.run or self._start_run(self._run_id(event), event)
@@ -185,7 +156,7 @@ class Thread:
         if event.back_to is not None or event.drop or event.insert:
             self.reply = None
         for fault in rewrite(self, event):
-            self._complain(fault)
+            self.complain(fault)
 
     def on_taint(self, event: e.Tainted) -> None:
         self._taint(event.taint)
@@ -202,6 +173,8 @@ class Thread:
 
     def on_totals(self, event: e.Totalled) -> None:
         self.session.totals = event.totals
+        if self.run and len(self.session.runs) == 1:
+            self.run.totals = event.totals
 
     def on_problem(self, event: e.Problem) -> None:
         if event.lost:
@@ -213,13 +186,6 @@ class Thread:
         while thread:
             thread.session.problems.append(event)
             thread = thread.parent
-
-    def extend(self, message: str, index: int, text: str) -> None:
-        block = self._block(message, index)
-        if isinstance(block, Text | Reasoning):
-            self._swap(self.messages[message], index, replace(block, text=block.text + text))
-        elif block is not None:
-            self._complain(f"block {index} of message {message} holds no text to extend")
 
     def touch(self, event: e.Event, token: bool = False) -> None:
         """Note that the run was at work at this time. Clocks in logs can run backwards."""
@@ -301,6 +267,10 @@ class Thread:
             self.run.over = True
             if not self.session.meta.checkpointed:
                 self._checkpoint()
+            if self.parent:
+                # Each further prompt is the parent's too.
+                convo = self.session.convo
+                convo.taint = convo.taint.merge(self.parent.session.convo.taint)
         run = self.run = self._runs[id] = Run(self.session.meta, id=id)
         run.taint = self.session.convo.taint
         run.started_at = run.last_active_at = event.time
@@ -349,13 +319,20 @@ class Thread:
         return guess if can is None else tools.declared(guess.kind, can)
 
     def _answer(self, result: ToolResult) -> None:
-        taint = result.trust or UNKNOWN
+        call = None
         if twins := self.calls.get(result.call):
             call = twins.pop(0) if len(twins) > 1 else twins[0]
             call.results.append(result)
-            taint = result.trust or call.profile.taint
-        if result.status != "denied":
-            self._read(taint, result.call)
+        self.read_result(result, call)
+
+    def read_result(self, result: ToolResult, call: Call | None) -> None:
+        if result.status == "denied":
+            return
+        taint = result.trust or (call.profile.taint if call else UNKNOWN)
+        if taint is tools.DELEGATED and not self.session.subagents:
+            # Only the subagent's own calls could say what it read, and they are not on record.
+            taint = replace(UNKNOWN, inferred=True)
+        self._read(taint, result.call)
 
     def _read(self, taint: Taint, cause: str | None) -> None:
         if not self.session.meta.checkpointed:
@@ -370,6 +347,9 @@ class Thread:
             convo.taint = merged
             if self.run:
                 self.run.taint = merged
+                if cause and self.reply and self.reply.run != self.run.id:
+                    # The result joined a message that the run before had vouched for.
+                    self._uncover(len(convo.messages) - 1)
             if self.parent:
                 # What a subagent read can come back in its answer.
                 self.parent._taint(merged)
@@ -377,6 +357,11 @@ class Thread:
     def _checkpoint(self) -> None:
         convo = self.session.convo
         self.session.checkpoints.append((len(convo.messages), convo.taint))
+
+    def _uncover(self, index: int) -> None:
+        """Leave the convo's messages from this one on to a later checkpoint."""
+        checkpoints = self.session.checkpoints
+        checkpoints[:] = [(min(count, index), taint) for count, taint in checkpoints]
 
     def _withdraw(self, message: Message) -> None:
         """Take back one attempt. It is not a rewrite: what came before it is as it was."""
@@ -387,35 +372,10 @@ class Thread:
                 del convo[index]
                 positions = self.session.config_positions
                 positions[:] = [at - (at > index) for at in positions]
+                self._uncover(index)
                 return
 
-    def _block(self, message: str, index: int) -> Block | None:
-        found = self.messages.get(message)
-        if found and 0 <= index < len(found.content):
-            return found.content[index]
-        self._complain(f"message {message} has no block {index} to amend")
-        return None
-
-    def _swap(self, message: Message, index: int, new: Block) -> None:
-        old, message.content[index] = message.content[index], new
-        if copy := self.edited.get(message.id):
-            copy.content = [new if block is old else block for block in copy.content]
-        if type(old) is ToolCall:
-            # It is nearly always the latest, and a scan from the start would be quadratic.
-            call = next(call for call in reversed(message.calls) if call.block is old)
-            if type(new) is ToolCall:
-                call.block, call.profile = new, self.profile(new)
-            else:
-                # A call that became something else was withdrawn by its provider.
-                message.calls[:] = [other for other in message.calls if other is not call]
-        elif type(new) is ToolCall:
-            message.content[index] = old
-            self._complain(f"block {index} of message {message.id} cannot become a tool call")
-        elif type(old) is ToolResult and type(new) is ToolResult:
-            for call in self.calls.get(old.call, ()):
-                call.results = [new if result is old else result for result in call.results]
-
-    def _complain(self, message: str) -> None:
+    def complain(self, message: str) -> None:
         self.on_problem(e.Problem("damaged", message))
 
 
@@ -426,9 +386,9 @@ HANDLERS: dict[type, Callable[[Thread, Any], None]] = {
     e.RunEnded: Thread.on_run_end,
     e.Said: Thread.on_message,
     e.Responded: Thread.on_response,
-    e.Amended: Thread.on_amend,
+    e.Amended: amendments.amend,
     e.Returned: Thread.on_result,
-    e.ResultAmended: Thread.on_amend_result,
+    e.ResultAmended: amendments.amend_result,
     e.Emitted: Thread.on_data,
     e.Rewritten: Thread.on_rewrite,
     e.Tainted: Thread.on_taint,

@@ -20,6 +20,7 @@ from retold.session.spend import Spend, spend
 from retold.session.steps import Refs, steps, tool_call
 
 _NO_CONFIG = Config()
+_TOKENS = ("input_tokens", "output_tokens")
 
 
 def transcript(span: Span) -> Transcript:
@@ -71,6 +72,8 @@ def _trajectory(span: Span) -> tuple[atif.Trajectory, Spend]:
     meta = span.meta
     kept = (meta.extra or {}).get("atif", {})
     model = config.model or meta.model or next((a.model for a in span.attempts if a.model), None)
+    # What a source said beside its totals is about all of its runs.
+    beside_totals = kept.get("final_metrics") if span.totals else None
     document = atif.Trajectory(
         schema_version=atif.VERSION,
         session_id=meta.id,
@@ -80,7 +83,7 @@ def _trajectory(span: Span) -> tuple[atif.Trajectory, Spend]:
         ),
         steps=made,
         notes=kept.get("notes"),
-        final_metrics=_final_metrics(spent, len(made), kept.get("final_metrics")),
+        final_metrics=_final_metrics(spent, len(made), beside_totals),
         continued_trajectory_ref=kept.get("continued_trajectory_ref"),
         extra=kept.get("extra", {}) | {"retold": _marker(span, standing, spent)},
         subagent_trajectories=[child for child, _ in children] or None,
@@ -97,7 +100,9 @@ def _standing(span: Span) -> list[Message]:
 
 def _marker(span: Span, standing: list[Message], spent: Spend) -> Json:
     runs, duration_ms = _runs(span), _duration_ms(span)
-    unreported = [] if spent.reported else ["input_tokens", "output_tokens"]
+    # "At least 0" is no figure.
+    exact = spent.reported and not spent.lower_bound
+    unreported = [name for name in _TOKENS if not (exact or getattr(spent, name))]
     unreported += ["cost_usd"] * (spent.cost_usd is None) + ["duration_ms"] * (duration_ms is None)
     taint = span.convo.taint if isinstance(span, Session) else runs[0].taint
     noted = {
@@ -156,6 +161,7 @@ def _final_metrics(spent: Spend, step_count: int, kept: Json | None) -> atif.Fin
     if spent.reported:
         totals.total_prompt_tokens = spent.input_tokens
         totals.total_completion_tokens = spent.output_tokens
+    if spent.reported or spent.cache_read_tokens:
         totals.total_cached_tokens = spent.cache_read_tokens
     counts = {
         "cache_creation_input_tokens": spent.cache_write_tokens,
