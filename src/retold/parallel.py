@@ -6,9 +6,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
+
+from retold.errors import RetoldError
 
 T = TypeVar("T")
 
@@ -17,6 +20,8 @@ _WORTH_IT = 8 * 2**20
 _BATCH = 2**20
 _FILE_OVERHEAD = 20_000
 """Opening a file costs about as much as reading this many bytes."""
+
+_hiding = threading.Lock()
 
 
 def cores() -> int:
@@ -44,7 +49,7 @@ def _in_workers(
     function: Callable[[Path], T], batches: list[list[Path]]
 ) -> Iterator[tuple[Path, T]]:
     import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor, as_completed
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
     # A fork keeps our imports, but is safe only on Linux and only without other threads.
     method = "fork" if sys.platform == "linux" and threading.active_count() == 1 else "spawn"
@@ -52,16 +57,30 @@ def _in_workers(
         min(cores(), len(batches)), multiprocessing.get_context(method), _start
     )
     # Submitted now, so that the workers exist before a caller starts a progress bar's thread.
-    finished = as_completed([pool.submit(partial(_batch, function), batch) for batch in batches])
+    with _script_hidden():
+        finished = as_completed([pool.submit(_batch, function, batch) for batch in batches])
 
     def results() -> Iterator[tuple[Path, T]]:
         try:
             for future in finished:
                 yield from future.result()
+        except BrokenExecutor:
+            raise RetoldError("a worker process was killed, perhaps for want of memory") from None
         finally:
             pool.shutdown(cancel_futures=True)
 
     return results()
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A spawned worker would run the caller's script again, and ours need nothing from it."""
+    with _hiding:
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = script
 
 
 def _start() -> None:

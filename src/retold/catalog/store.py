@@ -45,7 +45,7 @@ def with_store(work: Callable[[sqlite3.Connection], T]) -> T:
 
 
 def _run(path: Path | str, work: Callable[[sqlite3.Connection], T]) -> T:
-    with contextlib.closing(sqlite3.connect(path, _WAIT)) as store:
+    with contextlib.closing(sqlite3.connect(path, timeout=_WAIT)) as store:
         store.executescript(_SCHEMA)
         return work(store)
 
