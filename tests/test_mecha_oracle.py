@@ -5,18 +5,11 @@ import os
 import random
 
 import pytest
+from test_mecha import META
 
 import retold
 from retold import scorers as s
 
-META = {
-    "record": "meta",
-    "id": "s",
-    "created_at": "2026-01-01T00:00:00Z",
-    "provider": "p",
-    "model": "m",
-    "workspace": "/w",
-}
 COUNTS = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 BAD_BLOCKS = [{"type": "audio"}, {"type": "text", "text": 1}, {"type": "tool_use", "id": "x"}, 7]
 HARMLESS = [

@@ -162,6 +162,23 @@ def test_one_run_has_the_taint_that_an_earlier_runs_subagent_hands_back():
     assert json.loads(exported(session, "session", 2))["convo"]["taint"]["private"] is True
 
 
+def test_one_run_is_not_clean_after_a_run_that_wrote_no_checkpoint(read):
+    both = {"record": "taint", "private": True, "untrusted": True}
+    crashed = [said("user", "1"), *turn("a", "fs_read")]
+    session = read(META, *crashed, said("user", "2"), *turn("b", "http_fetch"), both)
+    assert not passes(Transcript.from_json(exported(session, "transcript", 2)), s.no_exfiltration())
+
+
+def test_one_run_that_a_later_one_rolled_back_has_failed():
+    session = fold([HEADER, ask("1"), ask("2"), e.Rewritten("truncating", back_to="")])
+    assert json.loads(exported(session, "chat", 1))[0]["status"] == "failed"
+
+
+def test_a_command_is_read_with_the_words_given_beside_it():
+    t = fold([call("c", "shell", {"command": "rm", "args": ["-rf", "x"]})]).transcript()
+    assert not passes(t, s.never(kind="shell", matches="rm -rf"))
+
+
 def test_tool_output_is_left_out_wherever_a_source_put_it():
     odd = Opaque("mecha", {"type": "tool_result", "content": ["OUTPUT"]})
     session = fold([HEADER, e.Responded("a", [odd], extra={"atif": {"extra": {"o": "OUTPUT"}}})])

@@ -10,7 +10,7 @@ from retold.model.blocks import Block, Opaque, Text, ToolResult
 from retold.model.taint import CLEAN, Taint
 from retold.model.value import Json
 from retold.session.fold import Fold
-from retold.session.session import Session
+from retold.session.session import Run, Session
 
 LEFT_OUT = "[tool output left out]"
 _RESULT = re.compile("result|output|response", re.IGNORECASE)
@@ -38,8 +38,11 @@ def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
             if config and isinstance(event, e.Said | e.Responded | e.RunStarted):
                 yield config.pop()
             # What was read before these runs, or is read now by a subagent from before them.
-            if (carried is None or event.subagent) and run.taint != (carried or CLEAN):
-                yield e.Tainted(run.taint)
+            if carried is None or event.subagent:
+                taint = run.taint
+                if numbers.start > 1 and carried is None and folding.thread().unvouched is not None:
+                    taint = taint.merge(_at_most(session.convo.taint))
+                yield from [e.Tainted(taint)] if taint != (carried or CLEAN) else ()
             carried = run.taint
             if event.subagent is None:
                 if isinstance(event, e.Said | e.Responded | e.Returned):
@@ -48,8 +51,20 @@ def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
                     ids.update(new.id for new in event.insert if new.content is not None)
                     event = _within(event, ids)
                 yield from _alone(event, numbers, session)
-    if numbers[-1] < len(session.runs) and session.runs[numbers[-1] - 1].end is None:
-        # It was ended by the next one, without which it would read as pending.
+    if numbers[-1] < len(session.runs):
+        yield from _ending(session.run(numbers[-1]))
+
+
+def _at_most(final: Taint) -> Taint:
+    """What a run that wrote no checkpoint may have read: whatever was not ruled out later."""
+    return Taint(*(False if flag is False else None for flag in (final.private, final.untrusted)))
+
+
+def _ending(run: Run) -> Iterator[e.Event]:
+    """What later runs decided of this one: that it is over, or that it was rolled back."""
+    if run.rolled_back and not (run.end and run.end.status):
+        yield e.RunEnded("failed", run.error, run.error_kind)
+    elif run.end is None:
         yield e.RunEnded()
 
 

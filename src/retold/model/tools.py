@@ -123,7 +123,9 @@ def command_of(arguments: Any) -> str:
     if isinstance(arguments, dict):
         for key in ("command", "cmd", "keystrokes", "chars", "script"):
             if key in arguments:
-                arguments = arguments[key]
+                words, arguments = arguments.get("args"), arguments[key]
+                if isinstance(words, list):
+                    arguments = [arguments, *words]
                 break
     if isinstance(arguments, str):
         return arguments

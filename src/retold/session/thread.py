@@ -38,7 +38,7 @@ class Thread:
         """The message that gathers the current turn's results."""
         self._specs: dict[str, ToolSpec] = {}
         self._runs: dict[str | None, Run] = {}
-        self._unvouched: list[Call] | None = None
+        self.unvouched: list[Call] | None = None
         """With checkpoints: the calls made since a result that none has covered yet."""
         if parent:
             # Its prompt was written by its parent, with all that the parent had read.
@@ -161,14 +161,14 @@ class Thread:
     def on_taint(self, event: e.Tainted) -> None:
         self._taint(event.taint)
         now = self.session.convo.taint
-        for call in self._unvouched or ():
+        for call in self.unvouched or ():
             # A flag that is still off was off at the call. For one that is on, nobody knows.
             call.taint = replace(
                 call.taint,
                 private=call.taint.private if now.private is not False else False,
                 untrusted=call.taint.untrusted if now.untrusted is not False else False,
             )
-        self._unvouched = None
+        self.unvouched = None
         self._checkpoint()
 
     def on_totals(self, event: e.Totalled) -> None:
@@ -299,9 +299,9 @@ class Thread:
         spec = self._specs.get(block.name)
         taint = self.session.convo.taint
         call = Call(block, self.profile(block), taint, spec is not None and spec.emit, [])
-        if self._unvouched is not None:
+        if self.unvouched is not None:
             call.taint = taint.merge(UNKNOWN)
-            self._unvouched.append(call)
+            self.unvouched.append(call)
         twins = self.calls.get(block.id)
         if twins and any(other is twins[0] for other in message.calls):
             twins.append(call)
@@ -337,8 +337,8 @@ class Thread:
     def _read(self, taint: Taint, cause: str | None) -> None:
         if not self.session.meta.checkpointed:
             self._taint(taint, cause)
-        elif self._unvouched is None:
-            self._unvouched = []
+        elif self.unvouched is None:
+            self.unvouched = []
 
     def _taint(self, taint: Taint, cause: str | None = None) -> None:
         convo = self.session.convo
