@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from retold.model import events as e
 from retold.model.blocks import Block, Opaque, Text, ToolResult
-from retold.model.taint import CLEAN, Taint
+from retold.model.taint import CLEAN, UNKNOWN, Taint
 from retold.model.value import Json
 from retold.session.fold import Fold
 from retold.session.session import Run, Session
@@ -23,7 +23,7 @@ def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
     config: list[e.Event] = []
     """Held back until something is said under it: the last may be for a run that is left out."""
     carried: Taint | None = None
-    for event in session.events:
+    for at, event in enumerate(session.events):
         folding.feed(event)
         inside = folding.run_count in numbers
         if event.subagent is None and isinstance(event, e.Header):
@@ -41,7 +41,7 @@ def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
             if carried is None or event.subagent:
                 taint = run.taint
                 if numbers.start > 1 and carried is None and folding.thread().unvouched is not None:
-                    taint = taint.merge(_at_most(session.convo.taint))
+                    taint = taint.merge(_at_most(session, at))
                 yield from [e.Tainted(taint)] if taint != (carried or CLEAN) else ()
             carried = run.taint
             if event.subagent is None:
@@ -55,9 +55,13 @@ def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
         yield from _ending(session.run(numbers[-1]))
 
 
-def _at_most(final: Taint) -> Taint:
-    """What a run that wrote no checkpoint may have read: whatever was not ruled out later."""
-    return Taint(*(False if flag is False else None for flag in (final.private, final.untrusted)))
+def _at_most(session: Session, after: int) -> Taint:
+    """What a run that wrote no checkpoint may have read: all that no later one rules out."""
+    vouched = any(isinstance(event, e.Tainted) for event in session.events[after:])
+    final = session.convo.taint if vouched else UNKNOWN
+    return Taint(
+        False if final.private is False else None, False if final.untrusted is False else None
+    )
 
 
 def _ending(run: Run) -> Iterator[e.Event]:
