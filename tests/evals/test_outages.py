@@ -5,6 +5,7 @@ import time
 
 import pytest
 from mock_provider import MockProvider, Reply
+from support import cli
 
 from retold.evals.job import Outcome, Retry, Task
 from retold.evals.results import Case, Variant
@@ -110,3 +111,44 @@ def test_a_lasting_outage_ends_soon_with_every_case_tried(retry):
             if not schedule.settle(task, Outcome(b"", "na", retry=retry), now).retry:
                 ended.add(task.case.number)
     assert len(ended) == 1000 and attempts < 1200 and now < 600
+
+
+KEYLESS = """
+    URL, ASKED = os.environ["URL"], {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+    def agent(sample, cx):
+        if sample.id == "openai":
+            from openai import OpenAI
+            OpenAI(base_url=URL)
+        if sample.id == "anthropic":
+            from anthropic import Anthropic
+            Anthropic(base_url=URL).messages.create(max_tokens=9, **ASKED)
+        if sample.id == "google":
+            from google import genai
+            genai.Client(http_options={"base_url": URL})
+        if sample.id == "variable":
+            os.environ["OPENAI_API_KEY"]
+        raise ValueError("Missing credentials")
+    ids = "openai", "anthropic", "google", "variable", "words"
+    e = Eval("e", agent, samples(*ids), [s.non_empty()])
+"""
+
+
+def test_an_sdk_without_its_key_is_not_the_subjects_failure(bench):
+    bench.write(KEYLESS)
+    with MockProvider() as mock:
+        _, cases = bench.run("-j", 2, status=3, env=os.environ | {"URL": mock.url})
+    found = [(case["verdict"], case["attempts"]) for case in cases.values()]
+    assert (found, mock.requests) == ([("na", 1)] * 4 + [("failed", 1)], [])
+
+
+def test_a_file_that_builds_its_client_at_import_loads_without_a_key(bench):
+    bench.write("""
+        key = os.environ["OPENAI_API_KEY"]
+        e = Eval("e", lambda sample, cx: note("ran") or "yes", samples(1), [s.non_empty()])
+    """)
+    summary, _ = bench.run("--model", "gpt-5", status=3)
+    assert summary["skipped"] == 1
+    _, cases = bench.run(status=3)
+    assert "OPENAI_API_KEY" in cases["e/1"]["error"] and not bench.notes
+    bench.run("--resume", env=os.environ | {"OPENAI_API_KEY": "k"})
+    cli("score", bench.out)

@@ -92,14 +92,14 @@ def test_a_time_limit_ends_any_hang_and_keeps_the_partial_log(bench):
             return sample.id != "scorer" or time.sleep(600)
         e = Eval("e", agent, samples(1, 2, 3, "sleeps", "spins", "scorer", 4, 5), [slow])
     """)
-    summary, cases = bench.run("--timeout", 2, status=1)
+    summary, cases = bench.run("--timeout", 2, status=3)
     assert counts(summary) == [5, 2, 1, 0]
     assert cases["e/spins"]["error"] == "the subject passed the time limit of 2 s"
     assert cases["e/scorer"]["error"] == "a scorer passed the time limit of 2 s"
     until(lambda: gone(int(bench.notes[0])))
     shown = cli("show", bench.out, "--case", "sleeps").stdout
     assert all(part in shown for part in ("question sleeps", "lookup", "time limit"))
-    regraded = cli("score", bench.out, "-c", "contains('yes')", "--json", status=1)
+    regraded = cli("score", bench.out, "-c", "contains('yes')", "--max-na", 1, "--json", status=1)
     assert counts(json.loads(regraded.stdout)["summary"]) == [6, 2, 0, 0]
 
 
@@ -170,7 +170,6 @@ def test_max_cost_stops_the_run_and_resume_finishes_it(bench):
     """)
     summary, _ = bench.run("--max-cost", 2.5, "-j", 1, status=3)
     assert (counts(summary), summary["not_run"]) == ([3, 0, 7, 0], 7)
-    assert "--resume" in bench.refused()
     assert "the trials of e changed" in bench.refused("--resume", "--trials", 2)
     summary, _ = bench.run("--resume")
     assert summary["spend"]["cost_usd"] == len(bench.notes) == 10
@@ -221,3 +220,35 @@ def test_concurrency_is_reached_and_not_passed(bench):
     bench.run("-j", 5)
     notes = bench.notes
     assert max(notes[:n].count("+") - notes[:n].count("-") for n in range(len(notes))) == 5
+
+
+def test_running_again_into_a_folder_keeps_the_eval_that_was_there(bench):
+    bench.write("e = Eval('e', lambda sample, cx: 'yes', samples(1, 2), [s.non_empty()])")
+    bench.run()
+    done = cli("eval", bench.file, "-o", bench.out, "-k", 1)
+    (earlier,) = (bench.out / "earlier").iterdir()
+    assert str(earlier) in done.stderr
+    assert [SavedEval(folder).summary.passed for folder in (earlier, bench.out)] == [2, 1]
+    for _ in range(3):
+        cli("score", bench.out, "-o", bench.folder / "new")
+    assert len(list((bench.folder / "new" / "earlier").iterdir())) == 2
+    assert "another folder" in cli("score", bench.out, "-o", bench.out, status=2).stderr
+
+
+def test_files_that_are_no_saved_eval_are_left_alone(bench):
+    bench.write("e = Eval('e', lambda sample, cx: 'yes', samples(1), [s.non_empty()])")
+    bench.out.mkdir()
+    for name in ("cases.jsonl", "eval.json"):
+        (bench.out / name).write_text("{}")
+        assert name in bench.refused()
+    assert [path.read_text() for path in bench.out.glob("[a-z]*")] == ["{}"] * 2
+
+
+@pytest.mark.parametrize("given", ["Where is it?", ["Hello.", "Where is it?"]])
+def test_subjects_and_scorers_get_the_input_as_it_was_given(bench, given):
+    bench.write(f"""
+        def same(sample, t):
+            return repr(sample.input) == t.final_response == {repr(given)!r}
+        e = Eval("e", lambda sample, cx: repr(sample.input), [Sample("1", {given!r})], [same])
+    """)
+    bench.run()

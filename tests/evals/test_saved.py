@@ -30,7 +30,7 @@ def test_the_golden_eval_reads_as_it_did_when_it_was_saved():
         ("golden/crash@local[tone=dry]", "failed", 1, 0.25),
         ("golden/crash@gpt-5[tone=dry]", "skipped", 1, 0),
     ]
-    assert (saved.summary.verdict, saved.problems) == ("failed", [])
+    assert (saved.summary.verdict, saved.problems) == ("inconclusive", [])
     for name, answer in ("recorded@local", "It shipped."), ("returned@local", "No idea."):
         (result,) = saved.find(name)
         transcript = saved.transcript(result.case)
@@ -147,3 +147,19 @@ def test_compare_picks_models_and_five_flips_decide_nothing(tmp_path):
     assert compare(both, both).pairs == 20
     with pytest.raises(RetoldError, match="Pick one"):
         compare(both, saved_for(tmp_path / "other", range(3), "9"))
+
+
+def test_a_damaged_record_stays_unscored_however_often_it_is_regraded(tmp_path):
+    cases = saved_for(tmp_path / "0", [1], "0").folder / "cases.jsonl"
+    cases.write_text(cases.read_text().replace('"events":[', '"events":[7,'))
+    for n in range(2):
+        check = "-c", "tool_not_called('x')"
+        cli("score", tmp_path / str(n), *check, "-o", tmp_path / str(n + 1), status=3)
+
+
+def test_junit_does_not_count_allowed_outages_as_errors(tmp_path):
+    cli("score", GOLDEN, "-c", "non_empty()", "--max-na", 1, "-o", tmp_path, status=1)
+    assert (
+        ElementTree.fromstring(cli("report", tmp_path, "--to", "junit").stdout)[0].get("errors")
+        == "0"
+    )

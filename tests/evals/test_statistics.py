@@ -101,7 +101,7 @@ def test_repeats_do_not_narrow_the_interval():
         ("pf", Gate(), "failed"),
         ("pn", Gate(), "inconclusive"),
         ("p-", Gate(), "inconclusive"),
-        ("pfn", Gate(), "failed"),
+        ("pfn", Gate(), "inconclusive"),
         ("pfn", Gate(0.6), "inconclusive"),
         ("pfn", Gate(0.6, 1), "failed"),
         ("pppppppfff", Gate(0.7), "passed"),
@@ -113,3 +113,8 @@ def test_repeats_do_not_narrow_the_interval():
 )
 def test_the_gate(cases, gate, verdict):
     assert summary_of(cases, gate).verdict == verdict
+
+
+def test_an_inconclusive_gate_says_when_it_would_fail_in_any_case():
+    assert "would fail in any case" in summary_of("pfn", Gate()).reason
+    assert "would fail" not in summary_of("pfn", Gate(0.6)).reason

@@ -15,7 +15,7 @@ from support import cli
 
 import retold
 from retold.recording.capture import answered_by
-from retold.recording.faults import failure_of
+from retold.recording.faults import failure_behind
 from retold.recording.tape import Tape
 
 
@@ -165,5 +165,5 @@ def test_an_sdks_exception_ends_the_run_by_its_kind(serve, log, ask, reply, kind
             raise RuntimeError("the agent gave up") from error
     (run,) = retold.read(log).runs
     assert (run.status, run.error_kind, run.attempts[0].error_kind) == ("failed", kind, kind)
-    failure = failure_of(raised.value)
+    failure = failure_behind(raised.value)
     assert (failure.retryable, failure.retry_after) == (retryable, 7 if reply.headers else None)

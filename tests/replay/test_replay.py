@@ -357,7 +357,9 @@ def test_a_real_session_replays_on_a_model_that_repeats_it(path, model, serve):
     session = retold.read(path)
     turns = script_of(session).turns
     if not turns:
-        pytest.skip("the model never answered")
+        with pytest.raises(retold.RetoldError, match="never answered"):
+            retold.replay(session, model=model)
+        return
     mock = serve([parrot(turn) for turn in turns])
     (trial,) = retold.replay(session, model=model).trials
     assert [seen.rejected for seen in mock.requests] == [None] * len(turns)

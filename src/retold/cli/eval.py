@@ -132,7 +132,7 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
             warn(f"stopped at --max-cost {options['max_cost']:g}")
         elif spend.unpriced or spend.cost_usd is None:
             warn("--max-cost could not be held to: some of the cost is unknown")
-    if recordings := options["record"] or options["playback"]:
+    if summary.scored and (recordings := options["record"] or options["playback"]):
         from retold.replaying.recordings import holds_traffic
 
         if not holds_traffic(Path(recordings).expanduser()):

@@ -164,6 +164,9 @@ def watching() -> Iterator["Watcher"]:
 
     def watch(state: "Progress") -> None:
         nonlocal shown
+        if state.earlier:
+            warn(f"the eval that was in {state.folder} is now in {state.earlier}")
+            state.earlier = None
         if (now := monotonic()) - shown >= (0.1 if live else _LOG_SECONDS):
             shown, line = now, _progress_line(state, now - began, live)
             click.echo(f"\r{line}\x1b[K" if live else line, nl=not live, err=True)

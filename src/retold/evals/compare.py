@@ -176,4 +176,4 @@ def _side(
 
 def _edited(before: SavedEval, after: SavedEval, flip: Flip) -> bool:
     old, new = before.sample(flip.before.case), after.sample(flip.after.case)
-    return (old.input, old.expected) != (new.input, new.expected)
+    return (old.turns, old.expected) != (new.turns, new.expected)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from retold.replaying.recordings import Recordings
 
 _encode = msgspec.json.Encoder().encode
+_decode_result = msgspec.json.Decoder(Result).decode
 _KEYS_OR_BILLING = re.compile(
     r"HTTP 40[123]|api[ _-]?key|unauthori[sz]ed|authentication|billing|insufficient_quota"
     r"|credit balance",
@@ -71,13 +72,12 @@ class Graded(NamedTuple):
 
 def outcome_of(result: Result, record: bytes = b"{}", retry: Retry | None = None) -> Outcome:
     try:
-        line = _encode(CaseLine(result, msgspec.Raw(record)))
-        decode_line(line)
+        _decode_result(data := _encode(result))
     except (TypeError, ValueError):
         # A scorer may have put anything in its Score.
-        scores = [_plain_score(score) for score in result.scores]
-        line = _encode(CaseLine(replace(result, scores=scores), msgspec.Raw(record)))
-    return Outcome(line + b"\n", result.verdict, result.cost_usd, retry)
+        data = _encode(replace(result, scores=list(map(_plain_score, result.scores))))
+    line = b'{"result":%b,"record":%b}\n' % (data, record)
+    return Outcome(line, result.verdict, result.cost_usd, retry)
 
 
 def _plain_score(score: Score) -> Score:
@@ -145,7 +145,8 @@ class Job:
         try:
             record = decode_record(line.record)
         except ValueError as error:
-            return outcome_of(replace(line.result, **_unscored(f"its record is damaged: {error}")))
+            damaged = replace(line.result, **_unscored(f"its record is damaged: {error}"))
+            return outcome_of(damaged, bytes(line.record))
         if line.result.stale:
             return outcome_of(line.result, bytes(line.record))
         result, judged = self._graded(line.result, sample, transcript_of(record))

@@ -17,6 +17,7 @@ from retold.evals.results import Case, Planned, Variant
 from retold.evals.saved import MAX_CASES, decode_sample
 from retold.model.sample import Sample
 from retold.model.value import Value
+from retold.recording.faults import lacks_key
 from retold.scoring.checks import run_file
 from retold.scoring.score import label_of
 
@@ -33,10 +34,24 @@ def evals_among(names: dict[str, Any]) -> list[Eval]:
     return list({found: None for group in listed for found in group if isinstance(found, Eval)})
 
 
-def load_evals(path: Path) -> list[Eval]:
-    if not (evals := evals_among(run_file(path))):
+def defined_in(path: Path) -> tuple[dict[str, Any], str | None]:
+    """A file's names. If it builds a client whose key is not set: those with a dummy, and why."""
+    try:
+        return run_file(path), None
+    except RetoldError as error:
+        if not (error.__context__ and lacks_key(error.__context__)):
+            raise
+        from retold.replaying.playback import stand_in_keys
+
+        with stand_in_keys():
+            return run_file(path), str(error)
+
+
+def load_evals(path: Path) -> tuple[list[Eval], str | None]:
+    names, keyless = defined_in(path)
+    if not (evals := evals_among(names)):
         raise RetoldError(f"{path} defines no eval. Give one a name: `support = Eval(...)`.")
-    return evals
+    return evals, keyless
 
 
 def plans_of(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from retold.errors import RetoldError
 from retold.evals.eval import Eval
 from retold.evals.job import Job, Task, outcome_of
-from retold.evals.plan import Plan, evals_among
+from retold.evals.plan import Plan, defined_in, evals_among
 from retold.evals.results import Gate
 from retold.evals.runner import Progress, Watcher, engine, save
 from retold.evals.saved import CaseLine, SavedEval
@@ -31,6 +31,8 @@ def regrade(
     progress: Watcher | None = None,
 ) -> SavedEval:
     """A file among the checks that defines evals gives each saved eval its namesake's scorers."""
+    if saved.folder.resolve() == output.resolve():
+        raise RetoldError(f"{output} is the eval to regrade. Choose another folder for the result.")
     rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
     graders = rebuild()
     planned = [
@@ -42,9 +44,9 @@ def regrade(
     plans = [Plan(one, saved.samples.get(one.name, {})) for one in planned]
     with (
         engine(Job(graders, rebuild), Limits(), cluster) as run,
-        writing(output, manifest, plans) as append,
+        writing(output, manifest, plans) as (append, earlier),
     ):
-        save(run(_tasks(saved, append)), append, Progress(output, saved.planned), progress)
+        save(run(_tasks(saved, append)), append, Progress(output, saved.planned, earlier), progress)
     return SavedEval(output)
 
 
@@ -75,7 +77,7 @@ def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
     shared = list(map(checks.parse, given.expressions))
     own: dict[str, Eval] = {}
     for file in given.files:
-        defined = checks.run_file(file)
+        defined = defined_in(file)[0]
         if evals := evals_among(defined):
             own |= {eval.name: eval for eval in evals}
         else:

@@ -5,21 +5,23 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retold.errors import RetoldError
 from retold.evals.eval import Eval
 from retold.evals.job import Job, Outcome, Task, outcome_of
+from retold.evals.layout import folder_of
 from retold.evals.plan import Plan, cases_of, load_evals, plans_of
 from retold.evals.pool import run_tasks
-from retold.evals.results import VERSION, Gate, Manifest, Result
-from retold.evals.saved import SavedEval, folder_of
+from retold.evals.results import VERSION, CaseVerdict, Gate, Manifest, Result
+from retold.evals.saved import SavedEval
 from retold.evals.schedule import Limits
-from retold.evals.writer import Append, writing
+from retold.evals.writer import Append, stamp, writing
 from retold.home import data_folder
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ class Progress:
 
     folder: Path
     planned: int
+    earlier: Path | None = None
+    """Where the eval that the folder held has been moved to."""
     verdicts: Counter[str] = dataclasses.field(default_factory=Counter)
     retries: int = 0
     cost_usd: float = 0.0
@@ -71,10 +75,11 @@ def run_eval(
     with _recordings(record, playback, ignore, cluster) as recordings:
         if isinstance(evals, str | os.PathLike):
             file = Path(evals).expanduser().resolve()
-            job = Job(_from_file(file, settings), partial(_from_file, file, settings))
+            listed, keyless = load_evals(file)
         else:
-            file, job = None, Job(_by_name([evals] if isinstance(evals, Eval) else evals, settings))
-        job.recordings = recordings
+            file, keyless, listed = None, None, [evals] if isinstance(evals, Eval) else list(evals)
+        rebuild = partial(_from_file, file, settings) if file else None
+        job = Job(_by_name(listed, settings), rebuild, recordings)
         plans = plans_of(list(job.evals.values()), _listed(only), _listed(tags), file)
         planned, gate = [plan.planned for plan in plans], Gate(min_pass, max_na)
         manifest = Manifest(
@@ -85,10 +90,10 @@ def run_eval(
         limits = Limits(concurrency, retries, max_cost)
         with (
             engine(job, limits, cluster) as run,
-            writing(folder, manifest, plans, resume) as append,
+            writing(folder, manifest, plans, resume) as (append, earlier),
         ):
-            state = Progress(folder, sum(plan.cases for plan in planned))
-            save(run(_tasks(plans, state, append, resume)), append, state, progress)
+            state = Progress(folder, sum(plan.cases for plan in planned), earlier)
+            save(run(_tasks(plans, state, append, resume, keyless)), append, state, progress)
     return SavedEval(folder)
 
 
@@ -128,7 +133,7 @@ def save(
     progress: Watcher | None,
 ) -> None:
     with closing(batches):
-        for outcomes in batches:
+        for outcomes in chain([[]], batches):
             append(b"".join([outcome.line for outcome in outcomes]))
             for outcome in outcomes:
                 state.cost_usd += outcome.cost_usd
@@ -140,37 +145,41 @@ def save(
                 progress(state)
 
 
-def _tasks(plans: list[Plan], state: Progress, append: Append, resume: bool) -> Iterator[Task]:
+def _tasks(
+    plans: list[Plan], state: Progress, append: Append, resume: bool, keyless: str | None
+) -> Iterator[Task]:
     done = bytearray(state.planned)
     for result in SavedEval(state.folder).results() if resume else ():
         if result.verdict in ("passed", "failed"):
             done[result.case.number] = True
             state.verdicts[result.verdict] += 1
     models = {variant.model for plan in plans for variant in plan.planned.variants}
-    keyless = {model: _missing_key(model) for model in models if model}
+    hindrances = {model: _hindrance(model, keyless) for model in models}
     for case, sample in cases_of(plans):
         if done[case.number]:
             continue
-        if reason := keyless.get(case.variant.model or ""):
-            append(outcome_of(Result(case, "skipped", error=reason)).line)
-            state.verdicts["skipped"] += 1
+        if hindrance := hindrances[case.variant.model]:
+            verdict, reason = hindrance
+            append(outcome_of(Result(case, verdict, error=reason, error_kind="infra")).line)
+            state.verdicts[verdict] += 1
         else:
             yield Task(case, sample)
 
 
-def _missing_key(model: str) -> str | None:
-    from retold.client import missing_key
+def _hindrance(model: str | None, keyless: str | None) -> tuple[CaseVerdict, str] | None:
+    """Why this model's cases are not run. `keyless` is the file's error for want of a key."""
+    if model:
+        from retold.client import missing_key
 
-    try:
-        variable = missing_key(model)
-    except RetoldError:
-        # A name that only the subject understands.
-        return None
-    return variable and f"{variable} is not set"
+        # It raises for a name that only the subject understands.
+        with suppress(RetoldError):
+            variable = missing_key(model)
+            return ("skipped", f"{variable} is not set") if variable else None
+    return ("na", keyless) if keyless else None
 
 
 def _from_file(file: Path, settings: Mapping[str, Any]) -> dict[str, Eval]:
-    return _by_name(load_evals(file), settings)
+    return _by_name(load_evals(file)[0], settings)
 
 
 def _by_name(evals: Iterable[Eval], settings: Mapping[str, Any]) -> dict[str, Eval]:
@@ -197,7 +206,7 @@ def _default_folder(name: str, resume: bool) -> Path:
     """A new one, or to resume the latest."""
     parent = data_folder() / "evals" / re.sub(r"[^\w-]", "_", name)[:100]
     if not resume:
-        return parent / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3]
+        return parent / stamp(datetime.now(UTC))
     if earlier := [folder for folder in parent.glob("*") if folder_of(folder)]:
         return max(earlier)
     raise RetoldError(f"there is no earlier run of {name} to resume; name its folder with -o")

@@ -17,8 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError, Unreadable
-from retold.evals.layout import CASES, MANIFEST, SAMPLES
-from retold.evals.layout import folder_of as folder_of
+from retold.evals.layout import CASES, MANIFEST, SAMPLES, folder_of
 from retold.evals.record import Record, session_of, transcript_of
 from retold.evals.results import VERSION, Case, Manifest, Result
 from retold.evals.summary import Summary, summarise
@@ -63,7 +62,7 @@ class SavedEval:
         if (folder := folder_of(Path(path).expanduser())) is None:
             raise Unreadable(f"{path}: not a saved eval, which is a folder with {MANIFEST} in it")
         self.folder = folder
-        self.manifest = _manifest(folder / MANIFEST)
+        self.manifest = manifest_in(folder)
         self.planned = sum(planned.cases for planned in self.manifest.evals)
         if not 0 <= self.planned <= MAX_CASES:
             raise Unreadable(f"{folder}: a saved eval may have at most {MAX_CASES:,} cases")
@@ -190,8 +189,8 @@ def _after(earlier: Result, result: Result) -> Result:
     )
 
 
-def _manifest(path: Path) -> Manifest:
-    document = Source(path).document
+def manifest_in(folder: Path) -> Manifest:
+    document = Source(path := folder / MANIFEST).document
     if not isinstance(document, dict) or document.get("format") != "retold-eval":
         raise Unreadable(f"{path}: not the manifest of a saved eval")
     if document.get("version") != VERSION:

@@ -7,12 +7,14 @@ with the length of what has been written whole; then come the case's number, eve
 import mmap
 import os
 import shutil
+import struct
 from pathlib import Path
 
 from retold.formats.log import line_of
 from retold.model.events import Event
 
 _HEAD = 8
+_put_length = struct.Struct(">Q").pack_into
 _RECORD = b"record "
 
 
@@ -24,15 +26,15 @@ class Spool:
         """The events of the current case."""
         self._file = path.open("w+b")
         self._map = self._mapped(2**16)
-        self._end = _HEAD
 
     def begin(self, number: int) -> None:
         if os.access(self.folder, os.F_OK):
             # Moved first, since the last case may have left something that cannot be deleted.
             old = self.folder.rename(self.folder.with_suffix(f".{os.urandom(4).hex()}"))
             shutil.rmtree(old, ignore_errors=True)
-        self.lines, self._end = [], _HEAD
-        self._map[:_HEAD] = bytes(_HEAD)
+        self.lines = []
+        _put_length(self._map, 0, 0)
+        self._map.seek(_HEAD)
         self._write(b"%d\n" % number)
 
     def event(self, event: Event) -> None:
@@ -44,13 +46,15 @@ class Spool:
         self._write(_RECORD + record + b"\n")
 
     def _write(self, data: bytes) -> None:
-        end = self._end + len(data)
-        if end > len(self._map):
+        try:
+            self._map.write(data)
+        except ValueError:
+            end = self._map.tell()
             self._map.close()
-            self._map = self._mapped(2 * end)
-        self._map[self._end : end] = data
-        self._map[:_HEAD] = end.to_bytes(_HEAD)
-        self._end = end
+            self._map = self._mapped(2 * (end + len(data)))
+            self._map.seek(end)
+            self._map.write(data)
+        _put_length(self._map, 0, self._map.tell())
 
     def _mapped(self, size: int) -> mmap.mmap:
         self._file.truncate(size)

@@ -23,7 +23,7 @@ from retold.model import atif
 from retold.model import events as e
 from retold.model.sample import Conversation, Sample
 from retold.model.transcript import Transcript
-from retold.recording.faults import InfraError, describe, ending, failure_of
+from retold.recording.faults import InfraError, describe, ending, failure_behind
 from retold.recording.journal import Sink, new_uuid
 from retold.recording.plain import plain
 from retold.recording.recorder import Recorder
@@ -75,10 +75,8 @@ class CaseRecorder(Recorder):
 
     def outage(self) -> str | None:
         """The infrastructure error that this run's last request ended in, if it did."""
-        for attempt in reversed(self.open_run.attempts) if self.open_run else ():
-            if not attempt.aside:
-                return attempt.error if attempt.error_kind == "infra" else None
-        return None
+        attempt = self.last_attempt()
+        return attempt.error if attempt and attempt.error_kind == "infra" else None
 
     def last_answer(self) -> str:
         """The text of this run's last message, if that is the model's."""
@@ -102,7 +100,7 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
                 returned, saved = _saved(returned)
         except BaseException as raised:
             # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
-            returned, failure = None, failure_of(raised)
+            returned, failure = None, failure_behind(raised)
             recorder.say_prompt()
             recorder.end_run(_failure(raised, recorder.outage()))
     recorder.end_case()
@@ -115,7 +113,7 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
 def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
     """What the subject returned, unless the log says it all."""
     recorder.begin_turn(sample.prompt)
-    cx.conversation += [{"role": "user", "content": text} for text in sample.input]
+    cx.conversation += [{"role": "user", "content": text} for text in sample.turns]
     returned = awaited(eval.subject(sample, cx))
     if outage := recorder.outage():
         # Whatever the subject made of it, the model never got to answer.
@@ -136,11 +134,11 @@ def _converse(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -
     """Each turn is a run of one session, so the trajectory has them all."""
     last, said = None, sample.conversation
     for turn in count():
-        text = sample.input[turn] if turn < len(sample.input) else _ask(eval, sample, said, turn)
+        text = sample.turns[turn] if turn < len(sample.turns) else _ask(eval, sample, said, turn)
         if not text:
             break
         cx.conversation = [dict(message) for message in said]
-        last = _turn(eval, replace(sample, input=[text]), cx, recorder)
+        last = _turn(eval, replace(sample, input=text), cx, recorder)
         if last is not None:
             recorder.say_prompt()
             absorb(recorder, _saved(last)[0], turn)

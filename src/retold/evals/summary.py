@@ -85,7 +85,7 @@ def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
         sum(getattr(variant, name) for variant in variants) for name in Counts.__struct_fields__[:6]
     )
     verdict, reason = _verdict(variants, gate, na, passed + failed)
-    if stale and verdict != "failed":
+    if stale:
         # Allowing N/A cases is for outages. These would be N/A at every run.
         verdict = "inconclusive"
         reason = f"the recording is stale for {stale:,} of the cases; run it again with --record"
@@ -106,13 +106,18 @@ def _verdict(
 ) -> tuple[GateVerdict, str]:
     needed = f"{gate.min_pass * 100:g}%"
     excused = na <= (gate.max_na if gate.max_na >= 1 else gate.max_na * (na + scored) + 1e-9)
-    for v in variants:
-        # Where N/A cases are not allowed, only a failure that they could not undo is one.
-        unknown = 0 if excused else v.na
-        if v.scored and not _reaches(v.passed + unknown, v.scored + unknown, gate):
-            return "failed", f"{v.variant.label} is below the required pass rate of {needed}"
+    below = [
+        f"{v.variant.label} is below the required pass rate of {needed}"
+        for v in variants
+        if v.scored and not _reaches(v, 0 if excused else v.na, gate)
+    ]
     if not excused:
-        return "inconclusive", f"{na:,} of {na + scored:,} cases are N/A (--max-na allows some)"
+        counted = f"{na:,} of {na + scored:,} cases are N/A"
+        if below:
+            return "inconclusive", f"{counted}, and it would fail in any case: {below[0]}"
+        return "inconclusive", f"{counted}; --max-na allows some"
+    if below:
+        return "failed", below[0]
     if empty := [v for v in variants if not v.scored and (v.na or not scored)]:
         return "inconclusive", f"no case of {empty[0].variant.label} was scored"
     return (
@@ -121,8 +126,9 @@ def _verdict(
     )
 
 
-def _reaches(passed: int, scored: int, gate: Gate) -> bool:
-    return passed / scored >= gate.min_pass - 1e-12
+def _reaches(counts: Counts, more: int, gate: Gate) -> bool:
+    """Had this many more cases passed."""
+    return (counts.passed + more) / (counts.scored + more) >= gate.min_pass - 1e-12
 
 
 class _Tally:

@@ -3,16 +3,17 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
 
 from retold.errors import RetoldError
-from retold.evals.layout import CASES, MANIFEST, SAMPLES
+from retold.evals.layout import CASES, MANIFEST, SAMPLES, folder_of
 from retold.evals.plan import Plan
 from retold.evals.results import Manifest, Planned
-from retold.evals.saved import SampleLine, SavedEval
+from retold.evals.saved import SampleLine, manifest_in
 from retold.home import write_private
 
 Append = Callable[[bytes], None]
@@ -30,21 +31,25 @@ _CHANGES = {
 @contextmanager
 def writing(
     folder: Path, manifest: Manifest, plans: Sequence[Plan], resume: bool = False
-) -> Iterator[Append]:
-    """Begin a saved eval or go on with one. Gives the function that appends lines of cases."""
+) -> Iterator[tuple[Append, Path | None]]:
+    """Begin a saved eval or go on with one.
+
+    Gives the function that appends lines of cases, and where an earlier eval was moved to.
+    """
     from filelock import FileLock, Timeout
 
     if not resume:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    elif not (folder / MANIFEST).exists():
+    elif not folder_of(folder):
         raise RetoldError(f"{folder} holds no saved eval to resume")
     try:
         lock = FileLock(folder / ".lock", mode=0o600).acquire(timeout=1)
     except Timeout:
         raise RetoldError(f"another eval is writing to {folder}") from None
     with lock:
+        earlier = None if resume else _set_aside(folder)
         if resume:
-            saved = SavedEval(folder).manifest
+            saved = manifest_in(folder)
             _refuse_changes(folder, saved.evals, manifest.evals)
             manifest = msgspec.structs.replace(manifest, created_at=saved.created_at)
         else:
@@ -52,16 +57,32 @@ def writing(
         # Last, since it is what makes the folder a saved eval.
         write_private(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         with _appending(folder / CASES) as append:
-            yield append
+            yield append, earlier
+
+
+def _set_aside(folder: Path) -> Path | None:
+    if not folder_of(folder):
+        return None
+    earlier = folder / "earlier" / stamp(manifest_in(folder).created_at)
+    while earlier.exists():
+        # A regrade has the time of its original.
+        earlier = earlier.with_name(f"{earlier.name}+")
+    earlier.mkdir(mode=0o700, parents=True)
+    for name in (MANIFEST, CASES, SAMPLES):
+        with suppress(FileNotFoundError):
+            (folder / name).rename(earlier / name)
+    return earlier
+
+
+def stamp(moment: datetime) -> str:
+    """A name for a folder, which sorts by time."""
+    return f"{moment:%Y%m%d-%H%M%S-%f}"[:-3]
 
 
 def _begin(folder: Path, plans: Sequence[Plan]) -> None:
     for name in (MANIFEST, CASES, SAMPLES):
         if (folder / name).exists():
-            raise RetoldError(
-                f"{folder} already holds {name}. Add --resume to go on with a saved eval, "
-                "or choose another folder."
-            )
+            raise RetoldError(f"{folder} already holds {name}. Choose another folder.")
     lines, encoder = bytearray(), msgspec.json.Encoder()
     for plan in plans:
         for sample in plan.samples.values():

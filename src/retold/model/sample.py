@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import msgspec
-
 from retold.model.blocks import Block, Status, Text, text_of
 from retold.model.events import Role
 from retold.model.parts import Part
@@ -36,7 +34,7 @@ class RecordedCall(Value, frozen=True):
 class Sample(Value, frozen=True):
     id: str
     input: str | list[str]
-    """What the person says. One string is kept as a list of one."""
+    """What the person says, as it was given: one message or several."""
     expected: Any = None
     attachments: list[Part] = []
     files: dict[str, str] = {}
@@ -45,14 +43,15 @@ class Sample(Value, frozen=True):
     earlier: list[Earlier] = []
     recorded_calls: list[RecordedCall] = []
 
-    def __post_init__(self) -> None:
-        if isinstance(self.input, str):
-            msgspec.structs.force_setattr(self, "input", [self.input])
+    @property
+    def turns(self) -> list[str]:
+        """The input as a list of messages."""
+        return [self.input] if isinstance(self.input, str) else self.input
 
     @property
     def prompt(self) -> str:
         """The whole input as one text."""
-        return "\n".join(self.input)
+        return "\n".join(self.turns)
 
     @property
     def conversation(self) -> Conversation:

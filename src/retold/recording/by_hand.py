@@ -259,7 +259,8 @@ class Recorder(EventRecorder):
         if attempt and attempt.answered:
             message, convo = self._thread.messages[attempt.id], self._thread.session.convo.messages
             # A tool that starts while another still runs is of the same batch.
-            batch = joining and any(call.block.id in self._running for call in message.calls)
+            running = joining and self._running
+            batch = running and any(call.block.id in running for call in message.calls)
             if message.standing != "current" or not (batch or convo[-1].id == attempt.id):
                 attempt = None
         return attempt.id if attempt else self._own_id()
@@ -270,8 +271,7 @@ class Recorder(EventRecorder):
 
     def _attempt_by_hand(self) -> Attempt | None:
         """The open run's latest attempt, if it was not captured."""
-        attempts = reversed(self.open_run.attempts) if self.open_run else ()
-        last = next((attempt for attempt in attempts if not attempt.aside), None)
+        last = self.last_attempt()
         return last if last and last.id in self._by_hand else None
 
     def _waiting(self) -> list[Call]:
@@ -285,10 +285,12 @@ class Recorder(EventRecorder):
         return []
 
     def _captured_call(self, name: str, id: str | None, input: object) -> str | None:
-        waiting = [call.block for call in self._waiting()]
-        if any(block.id == id for block in waiting):
+        if not (waiting := self._waiting()):
+            return None
+        blocks = [call.block for call in waiting]
+        if any(block.id == id for block in blocks):
             return id
-        free = [block for block in waiting if block.name == name and block.id not in self._running]
+        free = [block for block in blocks if block.name == name and block.id not in self._running]
         if id and free:
             from retold.providers.wire import MADE_UP
 

@@ -1,5 +1,7 @@
-"""Whose fault an exception is, by its kind and never by the words in it."""
+"""Whose fault an exception is. The words in one that the agent raised never decide."""
 
+import re
+import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,8 @@ if TYPE_CHECKING:
     from retold.providers.failures import Failure
 
 _MAX_CAUSES = 20
+_SDKS = ("openai.", "anthropic.", "google.genai.")
+_NO_KEY = re.compile("Missing credentials|Could not resolve authentication|No API key|Missing key")
 
 
 class InfraError(Exception):
@@ -29,11 +33,11 @@ def ending(error: BaseException) -> RunEnded:
     """How a run ends that this exception stopped."""
     if not isinstance(error, Exception):
         return interruption(f"the run was interrupted by {type(error).__name__}")
-    failure = failure_of(error)
+    failure = failure_behind(error)
     return RunEnded("failed", describe(error), failure.kind if failure else "subject")
 
 
-def failure_of(error: BaseException) -> "Failure | None":
+def failure_behind(error: BaseException) -> "Failure | None":
     """The failed request or `InfraError` that this is, or was raised from. Else None."""
     cause: BaseException | None = error
     for _ in range(_MAX_CAUSES):
@@ -43,6 +47,14 @@ def failure_of(error: BaseException) -> "Failure | None":
             return failure
         cause = cause.__cause__
     return None
+
+
+def lacks_key(error: BaseException) -> bool:
+    """Whether it is how an SDK or `os.environ` says that a key is not set. No class says so."""
+    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, KeyError):
+        return modules[-1:] == ["os"] and str(error).endswith("_API_KEY'")
+    return bool(modules and modules[-1].startswith(_SDKS) and _NO_KEY.search(str(error)))
 
 
 def _own_failure(error: Any) -> "Failure | None":
@@ -57,7 +69,7 @@ def _own_failure(error: Any) -> "Failure | None":
     if isinstance(carried := getattr(error, "failure", None), failures.Failure):
         return carried
     if isinstance(error, BaseExceptionGroup):
-        found = [failure_of(each) for each in error.exceptions]
+        found = [failure_behind(each) for each in error.exceptions]
         return found[0] if all(each and each.kind == "infra" for each in found) else None
     if classes & {"openai.APIConnectionError", "anthropic.APIConnectionError"}:
         return failures.Failure(describe(error))
@@ -65,6 +77,8 @@ def _own_failure(error: Any) -> "Failure | None":
         return failures.failure_of(getattr(error, "status_code", None), error.body, headers)
     if "google.APIError" in classes:
         return failures.failure_of(error.code, error.details, headers)
+    if lacks_key(error):
+        return failures.Failure(describe(error), retryable=False)
     # A tool's own HTTP request is the agent's business.
     if classes & {"httpx.HTTPError", "httpx2.HTTPError"}:
         with suppress(RuntimeError):

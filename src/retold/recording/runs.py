@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from retold.errors import RetoldError
 from retold.model import events as e
 from retold.model.blocks import ToolResult
+from retold.model.history import Attempt
 from retold.model.taint import CLEAN
 from retold.recording.context import current, setting
 from retold.recording.faults import ending, interruption
@@ -68,6 +69,13 @@ class EventRecorder:
         with self.lock:
             return self.open_run.id if self.open_run else self.start_run()
 
+    def last_attempt(self) -> Attempt | None:
+        """The open run's latest that is no aside."""
+        for attempt in reversed(self.open_run.attempts) if self.open_run else ():
+            if not attempt.aside:
+                return attempt
+        return None
+
     def new_id(self) -> str:
         """An id for a message, an attempt or a call. The caller holds the lock."""
         self._ids += 1
@@ -120,8 +128,8 @@ class EventRecorder:
             end = end or _natural_end(self.open_run)
             cause = plain_text(stop_cause) if stop_cause else end.stop_cause
             reason = end.error and self.journal.scrubbed(plain_text(end.error))
-            facts = {"metrics": end.metrics | self._metrics, "files": end.files | self._files}
-            self.write(replace(end, error=reason, stop_cause=cause, **facts))
+            metrics, files = end.metrics | self._metrics, end.files | self._files
+            self.write(replace(end, error=reason, stop_cause=cause, metrics=metrics, files=files))
             self.open_run, self._metrics, self._files = None, {}, {}
 
     def metric(self, name: str, value: float) -> None:

@@ -122,7 +122,7 @@ def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
         return f"<{name}{''.join(pairs)}{close}>"
 
     s = saved.summary
-    excused = s.verdict == "passed"
+    excused = s.verdict != "inconclusive"
     kinds = {"failed": "failure", "skipped": "skipped", "na": "skipped" if excused else "error"}
     na = s.na - s.not_run + bool(s.not_run)
     totals = {

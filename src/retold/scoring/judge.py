@@ -90,7 +90,7 @@ def _ask(model: str, prompt: str, system: str) -> "Reply":
 def _evidence(sample: Sample, t: Transcript) -> str:
     run = {
         "earlier": sample.conversation,
-        "input": sample.input,
+        "input": sample.turns,
         "expected": sample.expected,
         **(_steps(t.trajectory) if t.trajectory else {"tools_called": t.tool_calls}),
         "files": t.files,
