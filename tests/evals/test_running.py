@@ -118,6 +118,19 @@ def test_scores_that_say_nothing_are_not_applicable(bench):
     cli("score", bench.out, "--max-na", "1", status=3)
 
 
+def test_any_scorer_that_returns_an_awaitable_is_awaited(bench):
+    bench.write("""
+        class Strict:
+            async def __call__(self, sample, t):
+                return False
+        checks = [Strict(), lambda sample, t: Strict()(sample, t)]
+        e = Eval("e", lambda sample, cx: "yes", samples(1), [s.non_empty(), *checks])
+    """)
+    _, cases = bench.run(status=1)
+    found = [(score["scorer"], score["reason"]) for score in cases["e/1"]["scores"][1:]]
+    assert found == [("Strict", "returned False"), ("<lambda>", "returned False")]
+
+
 def test_the_matrix_is_crossed_selected_and_seeded(bench):
     bench.write("""
         def agent(sample, cx):

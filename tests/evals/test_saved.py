@@ -108,6 +108,29 @@ def test_reports_mask_secrets_and_keep_text_as_text(bench):
     assert len(ElementTree.fromstring(reports["xml"]).findall(".//failure")) == 2
 
 
+def test_one_common_fault_hides_no_other_in_the_report(bench):
+    bench.write("""
+        def agent(sample, cx):
+            raise {"rare": KeyError, "outage": InfraError}.get(sample.id, ValueError)("x")
+        e = Eval("e", agent, samples(*range(30), "rare", "outage"), [s.non_empty()])
+    """)
+    shown = cli("eval", bench.file, "--retries", 0, status=3).stdout
+    assert "e/rare" in shown and "e/outage" in shown and "25 more did not pass" in shown
+
+
+def test_what_a_run_returns_is_what_its_folder_holds(tmp_path):
+    def agent(sample, cx):
+        return Transcript.infra_error("down") if sample.id == "1" else "yes"
+
+    flaky = Eval("e", agent, [Sample(str(n), "?") for n in range(3)], [s.non_empty()])
+    run_eval(flaky, tmp_path, retries=0)
+    with (tmp_path / "cases.jsonl").open("a") as file:
+        file.write('{"result":{"ca')
+    results = list(run_eval(flaky, tmp_path, resume=True, retries=0).results())
+    assert results == list(SavedEval(tmp_path).results())
+    assert [result.attempts for result in results] == [1, 2, 1]
+
+
 def test_junit_shows_an_outage_as_an_error():
     root = ElementTree.fromstring(cli("report", GOLDEN, "--to", "junit").stdout)
     found = [len(root.findall(f".//{tag}")) for tag in ("testcase", "failure", "error", "skipped")]

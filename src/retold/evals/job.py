@@ -1,11 +1,10 @@
 """One attempt at one case, from its task to the line that is saved. Workers run this."""
 
 import dataclasses
-import inspect
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -23,8 +22,9 @@ from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Value
 from retold.recording.plain import plain
+from retold.scoring.builtin import Check
 from retold.scoring.judge import judge_log
-from retold.scoring.score import Score, Scorer, grade, verdict
+from retold.scoring.score import Score, Scorer, grade, name_of, verdict
 from retold.session.fold import fold
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class Retry(Value, frozen=True):
 
 
 class Outcome(Value, frozen=True, array_like=True):
+    number: int
     line: bytes
     verdict: str
     cost_usd: float = 0.0
@@ -77,7 +78,7 @@ def outcome_of(result: Result, record: bytes = b"{}", retry: Retry | None = None
         # A scorer may have put anything in its Score.
         data = _encode(replace(result, scores=list(map(_plain_score, result.scores))))
     line = b'{"result":%b,"record":%b}\n' % (data, record)
-    return Outcome(line, result.verdict, result.cost_usd, retry)
+    return Outcome(result.case.number, line, result.verdict, result.cost_usd, retry)
 
 
 def _plain_score(score: Score) -> Score:
@@ -237,6 +238,11 @@ def _cut_short(events: list[e.Event], task: Task, error: str) -> Record:
 
 
 def _blocking(scorer: Scorer) -> Scorer:
-    if not inspect.iscoroutinefunction(scorer):
+    if isinstance(scorer, Check):
         return scorer
-    return wraps(scorer)(lambda sample, transcript: awaited(scorer(sample, transcript)))
+
+    def score(sample: Sample, transcript: Transcript) -> Any:
+        return awaited(scorer(sample, transcript))
+
+    score.__name__ = name_of(scorer)
+    return score

@@ -66,8 +66,9 @@ class _Pool:
     def collect(self) -> list[Outcome]:
         self.outcomes = []
         if 0 < self.pace < _QUICK:
-            # Waking for each case would cost more than the case did.
-            time.sleep(_QUICK)
+            # Waking for each case would cost more than the case did, but no worker should idle.
+            left = min((len(worker.tasks) for worker in self.workers if worker.tasks), default=0)
+            time.sleep(min(_QUICK, left * self.pace))
         for key, _ in self.selector.select(_TICK):
             if not self._read(key.data):
                 self._bury(key.data, None)

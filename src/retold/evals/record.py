@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import asdict, replace
 
-from retold.evals.results import Case
+from retold.evals.results import NO_SPEND, Case
 from retold.formats.transcript import events_of_transcript
 from retold.model import atif
 from retold.model import events as e
@@ -136,9 +136,9 @@ def _retold(transcript: Transcript, case: Case, sample: Sample) -> Iterator[e.Ev
 
 def spend_in(transcript: Transcript) -> Spend:
     usage, trajectory = transcript.usage, transcript.trajectory
-    noted = atif.marker(trajectory.extra) if trajectory else {}
     if usage == FlatUsage() and not transcript.reports("input_tokens"):
-        return Spend()
+        return NO_SPEND
+    noted = atif.marker(trajectory.extra) if trajectory else {}
     priced = bool(usage.cost_usd) or transcript.reports("cost_usd")
     totals = trajectory.final_metrics if trajectory else None
     return Spend(

@@ -16,7 +16,7 @@ from retold.evals.results import Gate
 from retold.evals.runner import Progress, Watcher, engine, save
 from retold.evals.saved import CaseLine, SavedEval
 from retold.evals.schedule import Limits
-from retold.evals.writer import Append, writing
+from retold.evals.writer import Writer, writing
 from retold.scoring import checks
 from retold.scoring.logs import Checks
 from retold.scoring.score import label_of
@@ -44,10 +44,11 @@ def regrade(
     plans = [Plan(one, saved.samples.get(one.name, {})) for one in planned]
     with (
         engine(Job(graders, rebuild), Limits(), cluster) as run,
-        writing(output, manifest, plans) as (append, earlier),
+        writing(output, manifest, plans) as writer,
     ):
-        save(run(_tasks(saved, append)), append, Progress(output, saved.planned, earlier), progress)
-    return SavedEval(output)
+        state = Progress(output, saved.planned, writer.earlier)
+        save(run(_tasks(saved, writer)), writer, state, progress)
+    return writer.saved
 
 
 def own_checks(saved: SavedEval) -> Checks:
@@ -64,10 +65,10 @@ def own_checks(saved: SavedEval) -> Checks:
     )
 
 
-def _tasks(saved: SavedEval, append: Append) -> Iterator[Task]:
+def _tasks(saved: SavedEval, writer: Writer) -> Iterator[Task]:
     for result, record in saved.lines():
         if result.verdict == "skipped":
-            append(outcome_of(result).line)
+            writer.append([outcome_of(result)])
         else:
             line = msgspec.json.encode(CaseLine(replace(result, scores=[]), record))
             yield Task(result.case, saved.sample_json(result.case), saved=line)

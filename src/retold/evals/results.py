@@ -26,8 +26,10 @@ class Variant(Value, frozen=True):
 
     @property
     def suffix(self) -> str:
-        params = ",".join([f"{name}={value}" for name, value in sorted(self.params.items())])
-        return (f"@{self.model}" if self.model else "") + (f"[{params}]" if params else "")
+        model = f"@{self.model}" if self.model else ""
+        if not self.params:
+            return model
+        return f"{model}[{','.join(f'{name}={v}' for name, v in sorted(self.params.items()))}]"
 
     @property
     def label(self) -> str:

@@ -21,7 +21,7 @@ from retold.evals.pool import run_tasks
 from retold.evals.results import VERSION, CaseVerdict, Gate, Manifest, Result
 from retold.evals.saved import SavedEval
 from retold.evals.schedule import Limits
-from retold.evals.writer import Append, stamp, writing
+from retold.evals.writer import Writer, stamp, writing
 from retold.home import data_folder
 
 if TYPE_CHECKING:
@@ -90,11 +90,11 @@ def run_eval(
         limits = Limits(concurrency, retries, max_cost)
         with (
             engine(job, limits, cluster) as run,
-            writing(folder, manifest, plans, resume) as (append, earlier),
+            writing(folder, manifest, plans, resume) as writer,
         ):
-            state = Progress(folder, sum(plan.cases for plan in planned), earlier)
-            save(run(_tasks(plans, state, append, resume, keyless)), append, state, progress)
-    return SavedEval(folder)
+            state = Progress(folder, writer.saved.planned, writer.earlier)
+            save(run(_tasks(plans, state, writer, keyless)), writer, state, progress)
+    return writer.saved
 
 
 @contextmanager
@@ -128,13 +128,13 @@ def engine(job: Job, limits: Limits, cluster: str | None) -> AbstractContextMana
 
 def save(
     batches: Generator[list[Outcome], None, None],
-    append: Append,
+    writer: Writer,
     state: Progress,
     progress: Watcher | None,
 ) -> None:
     with closing(batches):
         for outcomes in chain([[]], batches):
-            append(b"".join([outcome.line for outcome in outcomes]))
+            writer.append(outcomes)
             for outcome in outcomes:
                 state.cost_usd += outcome.cost_usd
                 if outcome.retry:
@@ -146,10 +146,10 @@ def save(
 
 
 def _tasks(
-    plans: list[Plan], state: Progress, append: Append, resume: bool, keyless: str | None
+    plans: list[Plan], state: Progress, writer: Writer, keyless: str | None
 ) -> Iterator[Task]:
     done = bytearray(state.planned)
-    for result in SavedEval(state.folder).results() if resume else ():
+    for result in writer.saved.results():
         if result.verdict in ("passed", "failed"):
             done[result.case.number] = True
             state.verdicts[result.verdict] += 1
@@ -160,7 +160,7 @@ def _tasks(
             continue
         if hindrance := hindrances[case.variant.model]:
             verdict, reason = hindrance
-            append(outcome_of(Result(case, verdict, error=reason, error_kind="infra")).line)
+            writer.append([outcome_of(Result(case, verdict, error=reason, error_kind="infra"))])
             state.verdicts[verdict] += 1
         else:
             yield Task(case, sample)

@@ -69,6 +69,7 @@ class SavedEval:
         self.problems: list[Problem] = []
         self._offsets = array("q", [-1]) * self.planned
         self._earlier: dict[int, list[int]] = {}
+        self._end = 0
         self._index()
 
     def __repr__(self) -> str:
@@ -136,12 +137,18 @@ class SavedEval:
         """The labels that go with its result's scores."""
         return next(p.checks for p in self.manifest.evals if p.name == case.variant.eval)
 
+    def note(self, number: int, length: int) -> None:
+        """The next line of the file is an attempt at this case."""
+        if (before := self._offsets[number]) >= 0:
+            self._earlier.setdefault(number, []).append(before)
+        self._offsets[number] = self._end
+        self._end += length
+
     def _open(self) -> IO[bytes]:
         return (self.folder / CASES).open("rb", buffering=2**14)
 
     def _index(self) -> None:
         known = [variant for planned in self.manifest.evals for variant in planned.variants]
-        offset = 0
         with self._open() as file:
             for at, line in enumerate(file, 1):
                 try:
@@ -152,11 +159,9 @@ class SavedEval:
                     if line.strip():
                         message = f"a case that cannot be read ({error}); skipped"
                         self.problems.append(Problem("damaged", message, file.name, at))
+                    self._end += len(line)
                 else:
-                    if (before := self._offsets[case.number]) >= 0:
-                        self._earlier.setdefault(case.number, []).append(before)
-                    self._offsets[case.number] = offset
-                offset += len(line)
+                    self.note(case.number, len(line))
 
     @cached_property
     def samples(self) -> dict[str, dict[str, bytes]]:

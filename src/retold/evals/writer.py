@@ -2,21 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from retold.errors import RetoldError
+from retold.evals.job import Outcome
 from retold.evals.layout import CASES, MANIFEST, SAMPLES, folder_of
 from retold.evals.plan import Plan
 from retold.evals.results import Manifest, Planned
-from retold.evals.saved import SampleLine, manifest_in
+from retold.evals.saved import SampleLine, SavedEval, manifest_in
 from retold.home import write_private
 
-Append = Callable[[bytes], None]
 _SYNC_SECONDS = 1.0
 _CHANGES = {
     "samples_digest": "samples",
@@ -28,14 +29,34 @@ _CHANGES = {
 }
 
 
+class Writer:
+    def __init__(self, folder: Path, file: IO[bytes], earlier: Path | None) -> None:
+        if file.tell():
+            # A line that a crash tore must not swallow the next.
+            file.seek(-1, os.SEEK_END)
+            file.write(b"" if file.read(1) == b"\n" else b"\n")
+            file.flush()
+        self.saved = SavedEval(folder)
+        """It is told of each line, so that it need not read them all again at the end."""
+        self.earlier = earlier
+        """Where the eval that the folder held has been moved to."""
+        self._file, self._synced = file, time.monotonic()
+
+    def append(self, outcomes: Sequence[Outcome]) -> None:
+        self._file.write(b"".join([outcome.line for outcome in outcomes]))
+        self._file.flush()
+        for outcome in outcomes:
+            self.saved.note(outcome.number, len(outcome.line))
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+
 @contextmanager
 def writing(
     folder: Path, manifest: Manifest, plans: Sequence[Plan], resume: bool = False
-) -> Iterator[tuple[Append, Path | None]]:
-    """Begin a saved eval or go on with one.
-
-    Gives the function that appends lines of cases, and where an earlier eval was moved to.
-    """
+) -> Iterator[Writer]:
+    """Begin a saved eval or go on with one."""
     from filelock import FileLock, Timeout
 
     if not resume:
@@ -56,8 +77,9 @@ def writing(
             _begin(folder, plans)
         # Last, since it is what makes the folder a saved eval.
         write_private(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        with _appending(folder / CASES) as append:
-            yield append, earlier
+        with (folder / CASES).open("a+b") as file:
+            yield Writer(folder, file, earlier)
+            os.fsync(file.fileno())
 
 
 def _set_aside(folder: Path) -> Path | None:
@@ -106,24 +128,3 @@ def _refuse_changes(folder: Path, before: list[Planned], now: list[Planned]) -> 
             f"cannot resume {folder}: {' and '.join(changed)} changed since it began. "
             "Give the same file and options as then, or start again in another folder."
         )
-
-
-@contextmanager
-def _appending(path: Path) -> Iterator[Append]:
-    with path.open("a+b") as file:
-        synced = time.monotonic()
-
-        def append(lines: bytes) -> None:
-            nonlocal synced
-            file.write(lines)
-            file.flush()
-            if time.monotonic() - synced > _SYNC_SECONDS:
-                os.fsync(file.fileno())
-                synced = time.monotonic()
-
-        if file.tell():
-            # A line that a crash tore must not swallow the next.
-            file.seek(-1, os.SEEK_END)
-            append(b"" if file.read(1) == b"\n" else b"\n")
-        yield append
-        os.fsync(file.fileno())

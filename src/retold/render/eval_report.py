@@ -1,7 +1,6 @@
 """An eval or a comparison for people to read, laid out once for the terminal and for Markdown."""
 
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from retold.render.inert import inert
 from retold.render.table import Cell, print_table
 
 LISTED = 20
+_ALIKE = 5
 _STYLES = {
     **dict.fromkeys(("pass", "passed", "better"), "green"),
     **dict.fromkeys(("FAIL", "failed", "worse"), "bold red"),
@@ -50,12 +50,11 @@ class Report(NamedTuple):
 def eval_report(saved: SavedEval, origin: Path | None = None) -> Report:
     """`origin` is where its cases can be opened, if not in its own folder."""
     summary = saved.summary
-    listed = [*_first(saved, "failed", summary.failed)]
-    listed += _first(saved, "na", summary.na - summary.not_run)
-    del listed[LISTED:]
+    others = summary.failed + summary.na - summary.not_run
+    listed = _not_passed(saved) if others else []
     cases = [[VERDICTS[r.verdict], r.case.key, r.reason or "it has no scorers"] for r in listed]
     notes = [*_notes(summary)]
-    if unlisted := summary.failed + summary.na - summary.not_run - len(listed):
+    if unlisted := others - len(listed):
         notes.insert(0, f"{unlisted:,} more did not pass; `retold report --to csv` lists all.")
     tables = [Table(["", "Case", "Reason"], cases), *_tables(summary.variants)]
     verdict = f"{summary.verdict}: {summary.reason} ({counts(summary)})"
@@ -64,8 +63,15 @@ def eval_report(saved: SavedEval, origin: Path | None = None) -> Report:
     return _masked(Report(verdict, tables, notes, command))
 
 
-def _first(saved: SavedEval, verdict: str, count: int) -> Iterator[Result]:
-    return islice((r for r in saved.results() if r.verdict == verdict), min(count, LISTED))
+def _not_passed(saved: SavedEval) -> list[Result]:
+    """The first of them, with only a few for each reason, so that one fault hides no other."""
+    found: dict[str, list[Result]] = {"failed": [], "na": []}
+    for result in saved.results():
+        if (kept := found.get(result.verdict)) is not None and len(kept) < LISTED:
+            reason = result.reason
+            kept += [result] * (sum(each.reason == reason for each in kept) < _ALIKE)
+    failed, na = found.values()
+    return failed[: LISTED - len(na[:_ALIKE])] + na[: max(_ALIKE, LISTED - len(failed))]
 
 
 def _tables(variants: list[VariantSummary]) -> Iterator[Table]:
@@ -127,7 +133,7 @@ def _notes(summary: Summary) -> Iterator[str]:
             if check.na and not check.passed + check.failed:
                 yield f"{check.check} gave no score in any case of {v.variant.label}."
     if summary.retries:
-        yield f"{words.plural(summary.retries, 'attempt')} had to be made again; their cost counts."
+        yield f"{words.plural(summary.retries, 'attempt')} had to be made again. All cost counts."
     if summary.not_run:
         yield f"{summary.not_run:,} not run; `retold eval --resume` runs them."
     for who, spend in ("Subject", summary.spend), ("Judges", summary.judge_spend):
