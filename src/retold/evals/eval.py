@@ -31,7 +31,7 @@ class Context:
     seed: int | None
     conversation: Conversation
     """All that has been said, ending with the message to answer."""
-    _scratch: Path
+    _scratch: Callable[[], Path]
     _sample: Sample
     state: dict[str, Any] = field(default_factory=dict)
     """The subject's own, kept from one turn of a case to the next."""
@@ -40,8 +40,7 @@ class Context:
     @property
     def scratch(self) -> Path:
         """This case's own folder for temporary files. It is removed even if the case is killed."""
-        self._scratch.mkdir(exist_ok=True)
-        return self._scratch
+        return self._scratch()
 
     def messages(self, provider: str) -> list[Any]:
         """The conversation as `retold.messages_for` writes one, with the earlier tool calls."""

@@ -39,7 +39,7 @@ def encoded(
     events: list[bytes], returned: bytes | None = None, judged: Sequence[e.Event] = ()
 ) -> bytes:
     """A record's JSON, from the lines of its log and its transcript as they were encoded."""
-    parts = [b'{"events":[', b",".join(events).replace(b"\n", b""), b"]"]
+    parts = [b'{"events":[', b"".join(events).replace(b"\n", b",")[:-1], b"]"]
     if returned:
         parts += b',"returned":', returned
     if judged:

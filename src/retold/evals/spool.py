@@ -20,22 +20,27 @@ _RECORD = b"record "
 
 class Spool:
     def __init__(self, path: Path) -> None:
-        self.folder = path.with_suffix("")
-        """Where a case may keep files of its own."""
+        self._folder, self._used = path.with_suffix(""), False
         self.lines: list[bytes] = []
         """The events of the current case."""
         self._file = path.open("w+b")
         self._map = self._mapped(2**16)
 
     def begin(self, number: int) -> None:
-        if os.access(self.folder, os.F_OK):
-            # Moved first, since the last case may have left something that cannot be deleted.
-            old = self.folder.rename(self.folder.with_suffix(f".{os.urandom(4).hex()}"))
-            shutil.rmtree(old, ignore_errors=True)
+        if self._used:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            # A new name, since the last case may have left something that cannot be deleted.
+            self._folder, self._used = self._folder.with_suffix(f".{os.urandom(4).hex()}"), False
         self.lines = []
         _put_length(self._map, 0, 0)
         self._map.seek(_HEAD)
         self._write(b"%d\n" % number)
+
+    def scratch(self) -> Path:
+        """A folder where the current case may keep files of its own."""
+        self._used = True
+        self._folder.mkdir(exist_ok=True)
+        return self._folder
 
     def event(self, event: Event) -> None:
         self.lines.append(line := line_of(event))

@@ -88,7 +88,9 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Attempt
     variant = case.variant
     recorder = CaseRecorder(spool.event, case.key)
     params, said = dict(variant.params), sample.conversation
-    cx = Context(recorder, variant.model, params, case.trial, case.seed, said, spool.folder, sample)
+    cx = Context(
+        recorder, variant.model, params, case.trial, case.seed, said, spool.scratch, sample
+    )
     returned, saved, failure = None, None, None
     with recorder.capturing():
         try:

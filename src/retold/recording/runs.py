@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from operator import attrgetter
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from retold.providers.failures import Failure
 
 _COMPLETED = e.RunEnded("completed")
+_error_of = attrgetter("error")
 
 
 class EventRecorder:
@@ -234,7 +236,7 @@ class EventRecorder:
 
 
 def _natural_end(run: Run) -> e.RunEnded:
-    if not (run.rolled_back or any(attempt.error for attempt in run.attempts)):
+    if not (run.rolled_back or any(map(_error_of, run.attempts))):
         return _COMPLETED
     over = dataclasses.replace(run, over=True)
     if over.status == "completed":
