@@ -69,9 +69,9 @@ class Spool:
 def spooled(path: Path, number: int) -> tuple[list[bytes], bytes | None]:
     """A case's events so far, and its whole record if the subject had finished."""
     data = path.read_bytes()
-    whose, *lines = data[_HEAD : int.from_bytes(data[:_HEAD])].removesuffix(b"\n").split(b"\n")
-    if whose != b"%d" % number:
+    lines = data[_HEAD : int.from_bytes(data[:_HEAD])].splitlines(keepends=True)
+    if not lines or lines.pop(0) != b"%d\n" % number:
         return [], None
     if lines and lines[-1].startswith(_RECORD):
-        return lines[:-1], lines[-1].removeprefix(_RECORD)
+        return lines[:-1], lines[-1].removeprefix(_RECORD).rstrip()
     return lines, None
