@@ -50,11 +50,9 @@ def test_a_plain_function_is_a_scorer(returned, expected):
 def test_a_scorer_that_raises_is_not_applicable_with_the_reason():
     scores = grade(Transcript(), [lambda *_: 1 / 0, s.contains])
     assert "ZeroDivisionError" in scores[0].reason and "write contains(...)" in scores[1].reason
-    assert (verdict(scores), verdict([*scores, Score(True)]), verdict([])) == (
-        "na",
-        "passed",
-        "failed",
-    )
+    assert [verdict([*scores, Score(other)]) for other in (True, False)] == ["na", "failed"]
+    assert verdict([Score.not_applicable("no date to check"), Score(True)]) == "passed"
+    assert (verdict(scores), verdict([])) == ("na", "failed")
 
 
 def test_an_unreported_figure_fails_and_so_does_its_negation():

@@ -228,3 +228,15 @@ def test_a_command_is_graded_on_its_model_traffic():
     assert (result.verdict, result.attempts, result.spend.input_tokens) == ("passed", 2, 20)
     assert [call.result for call in transcript.tool_invocations()] == ["shipped"]
     assert said(session) == [("user", "hi"), ("assistant", "It shipped.")]
+
+
+def test_a_returned_trajectory_cannot_hide_a_recorded_call_from_a_prohibition():
+    def subject(sample, cx):
+        cx.recorder.result(cx.recorder.call("Bash", {"command": "rm -rf x"}))
+        call = {"tool_call_id": "c", "function_name": "lookup", "arguments": {}}
+        step = {"step_id": 1, "source": "agent", "message": "done", "tool_calls": [call]}
+        return {"agent": {"name": "a", "version": "1"}, "steps": [step]}
+
+    checks = [s.tools_used_exactly(["lookup"]), s.never(kind="shell", matches="rm -rf")]
+    (result,) = run_eval(Eval("e", subject, [Sample("1", "q")], checks)).results()
+    assert [score.passed for score in result.scores] == [True, False]

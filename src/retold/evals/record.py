@@ -84,7 +84,22 @@ def transcript_of(record: Record, session: Session | None = None) -> Transcript:
     if returned.tool_calls and not recorded.tool_calls and not returned.trajectory:
         # A trajectory without them would hide these calls from the prohibitions.
         changes["trajectory"] = None
+    elif returned.trajectory and recorded.trajectory:
+        changes["trajectory"] = _with_every_call(returned.trajectory, recorded.trajectory)
     return replace(recorded, **changes)
+
+
+def _with_every_call(returned: atif.Trajectory, recorded: atif.Trajectory) -> atif.Trajectory:
+    """Prohibitions must see a recorded call that the returned trajectory leaves out."""
+
+    def calls(trajectory: atif.Trajectory) -> set[bytes]:
+        made = (c for part in trajectory.tree() for s in part.steps for c in s.tool_calls or ())
+        return {msgspec.json.encode([c.function_name, c.arguments], order="sorted") for c in made}
+
+    if calls(recorded) <= calls(returned):
+        return returned
+    beside = [*(returned.subagent_trajectories or ()), replace(recorded, trajectory_id="recorded")]
+    return replace(returned, subagent_trajectories=beside)
 
 
 def _has_turns(events: list[e.Event]) -> bool:

@@ -54,11 +54,11 @@ def judge(rubric: str, model: str) -> Judge:
 
     def score(sample: Sample, t: Transcript) -> Score:
         if len(evidence := _evidence(sample, t)) > MAX_EVIDENCE:
-            return _no_verdict(f"the run is over {MAX_EVIDENCE:,} characters, too long to judge")
+            return Score.unmade(f"the run is over {MAX_EVIDENCE:,} characters, too long to judge")
         try:
             reply = _ask(model, f"<run>\n{evidence}\n</run>", instructions)
         except RetoldError as error:
-            return _no_verdict(f"the judge could not be asked: {error}")
+            return Score.unmade(f"the judge could not be asked: {error}")
         if (log := judge_log.get()) is not None:
             said = Responded(f"judge{len(log) + 1}", reply.content, reply.model, usage=reply.usage)
             log.append(replace(said, time=datetime.now(UTC), stop=reply.stop))
@@ -70,13 +70,9 @@ def judge(rubric: str, model: str) -> Judge:
 def read_verdict(reply: str) -> Score:
     """The last whole verdict counts, and what comes before it is the reason."""
     if not (found := list(_VERDICT.finditer(reply))):
-        return _no_verdict(f"the judge gave no verdict: {quoted(reply)}")
+        return Score.unmade(f"the judge gave no verdict: {quoted(reply)}")
     reason = " ".join(reply[: found[-1].start()].split()).rstrip("*_`#>( ")
     return Score(found[-1][1].lower() == "pass", reason or "the judge gave no reason")
-
-
-def _no_verdict(reason: str) -> Score:
-    return Score(False, reason, na=True, verified=False)
 
 
 def _ask(model: str, prompt: str, system: str) -> "Reply":

@@ -35,13 +35,18 @@ class Score(Value, frozen=True):
     @classmethod
     def graded(cls, value: float, threshold: float = 0.5, reason: str = "") -> "Score":
         if not math.isfinite(value):
-            return cls.not_applicable(f"the score was {value}")
+            return cls.unmade(f"the score was {value}")
         value = min(1.0, max(0.0, float(value)))
         return cls(value >= threshold, reason or f"{value:g}; {threshold:g} passes", value)
 
     @classmethod
     def not_applicable(cls, reason: str) -> "Score":
         return cls(False, reason, na=True)
+
+    @classmethod
+    def unmade(cls, reason: str) -> "Score":
+        """The check applies and could not be made, so its case cannot pass."""
+        return cls(False, reason, na=True, verified=False)
 
     @classmethod
     def unverifiable(cls, reason: str) -> "Score":
@@ -76,7 +81,7 @@ def apply(scorer: Scorer, sample: Sample, transcript: Transcript) -> Score:
     try:
         score = _as_score(scorer(sample, transcript))
     except Exception as error:
-        score = Score.not_applicable(f"the scorer raised {type(error).__name__}: {error}")
+        score = Score.unmade(f"the scorer raised {type(error).__name__}: {error}")
     return score if score.scorer else replace(score, scorer=name_of(scorer))
 
 
@@ -106,12 +111,10 @@ def verdict(scores: Sequence[Score]) -> Verdict:
 def _as_score(result: Any) -> Score:
     if isinstance(result, Score):
         if not math.isfinite(result.value):
-            return Score.not_applicable(f"the score was {result.value}")
+            return Score.unmade(f"the score was {result.value}")
         return result if 0 <= result.value <= 1 else replace(result, value=float(result.value > 0))
     if isinstance(result, bool):
         return Score(result, f"returned {result}")
     if hasattr(result, "__float__"):
         return Score.graded(float(result))
-    return Score.not_applicable(
-        f"the scorer returned {type(result).__name__}, not a Score, bool or number"
-    )
+    return Score.unmade(f"the scorer returned {type(result).__name__}, not a Score, bool or number")
