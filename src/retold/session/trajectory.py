@@ -10,7 +10,7 @@ import msgspec
 
 from retold.model import atif, parts
 from retold.model.blocks import Media, Text
-from retold.model.config import Config
+from retold.model.config import Config, ToolSpec
 from retold.model.history import Call, Message
 from retold.model.transcript import Timing, Transcript
 from retold.model.value import Json
@@ -35,9 +35,11 @@ def transcript(span: Span) -> Transcript:
                 result.record_metric(name, value)
     if runs and runs[-1].error is not None:
         result.error, result.error_kind = runs[-1].error, runs[-1].error_kind
-    answer = next((m for m in reversed(_standing(span)) if m.origin == "model"), None)
-    if answer and Media in map(type, answer.content):
-        result.output = [_part(b) for b in answer.content if isinstance(b, Text | Media)]
+    for answer in reversed(_standing(span)):
+        if answer.origin == "model":
+            if Media in map(type, answer.content):
+                result.output = [_part(b) for b in answer.content if isinstance(b, Text | Media)]
+            break
     return result
 
 
@@ -72,6 +74,7 @@ def _trajectory(span: Span) -> tuple[atif.Trajectory, Spend]:
     meta = span.meta
     kept = (meta.extra or {}).get("atif", {})
     model = config.model or meta.model or next((a.model for a in span.attempts if a.model), None)
+    tools = [*map(_definition, config.tool_specs)] or None
     # What a source said beside its totals is about all of its runs.
     beside_totals = kept.get("final_metrics") if span.totals else None
     document = atif.Trajectory(
@@ -79,7 +82,7 @@ def _trajectory(span: Span) -> tuple[atif.Trajectory, Spend]:
         session_id=meta.id,
         trajectory_id=span.id if isinstance(span, Run) else kept.get("trajectory_id", meta.id),
         agent=atif.Agent(
-            meta.agent, meta.agent_version or "unknown", model, _tools(config), kept.get("agent")
+            meta.agent, meta.agent_version or "unknown", model, tools, kept.get("agent")
         ),
         steps=made,
         notes=kept.get("notes"),
@@ -163,23 +166,18 @@ def _final_metrics(spent: Spend, step_count: int, kept: Json | None) -> atif.Fin
         totals.total_completion_tokens = spent.output_tokens
     if spent.reported or spent.cache_read_tokens:
         totals.total_cached_tokens = spent.cache_read_tokens
-    counts = {
-        "cache_creation_input_tokens": spent.cache_write_tokens,
-        "reasoning_tokens": spent.reasoning_tokens,
-    }
-    totals.extra = (kept or {}) | {name: count for name, count in counts.items() if count} or None
+    extra = dict(kept or ())
+    if spent.cache_write_tokens:
+        extra["cache_creation_input_tokens"] = spent.cache_write_tokens
+    if spent.reasoning_tokens:
+        extra["reasoning_tokens"] = spent.reasoning_tokens
+    totals.extra = extra or None
     return totals
 
 
-def _tools(config: Config) -> list[Json] | None:
-    functions = (
-        {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
-        for spec in config.tool_specs
-    )
-    return [
-        {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
-        for function in functions
-    ] or None
+def _definition(spec: ToolSpec) -> Json:
+    function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
 def _part(block: Text | Media) -> parts.Part:
