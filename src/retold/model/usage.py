@@ -2,6 +2,19 @@
 
 from retold.model.value import Value
 
+_STANDARD = frozenset(
+    {"", "standard", "default", "auto", "on_demand", "unspecified", "global", "not_available"}
+)
+
+
+class Modality(Value, frozen=True):
+    """How many of a request's tokens were of one kind other than text."""
+
+    input_tokens: int = 0
+    """Cache reads are part of it."""
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+
 
 class Usage(Value, frozen=True):
     input_tokens: int = 0
@@ -18,6 +31,17 @@ class Usage(Value, frozen=True):
     """Only a cost that the source reported. Prices are applied when a total is asked for."""
     lower_bound: bool = False
     """The final counts were never written, so the true ones may be higher."""
+    tier: str | None = None
+    """The service tier, such as `priority`, `flex` or `batch`, unless it was the standard one."""
+    speed: str | None = None
+    """Such as `fast`, unless it was the standard one."""
+    region: str | None = None
+    """Where the request was bound to run, if that can cost more than running anywhere."""
+    host: str | None = None
+    """Who served it: a server's name, as `api.groq.com`, or a provider's, as `aws`."""
+    audio: Modality | None = None
+    image: Modality | None = None
+    video: Modality | None = None
 
 
 class Totals(Value, frozen=True):
@@ -33,3 +57,10 @@ class Totals(Value, frozen=True):
     lower_bound: bool = False
     unpriced: tuple[str, ...] = ()
     """The models that `cost_usd` leaves out."""
+
+
+def unless_standard(word: object) -> str | None:
+    """A provider's word for a tier, a speed or a region, as `Usage` holds it."""
+    if not isinstance(word, str) or word in _STANDARD or (word := word.lower()) in _STANDARD:
+        return None
+    return word

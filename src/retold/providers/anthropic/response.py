@@ -5,13 +5,14 @@ from typing import Any
 import msgspec
 
 from retold.model import events as e
+from retold.model.anthropic_usage import AnthropicUsage
 from retold.model.blocks import Opaque, Reasoning, Text, ToolCall
 from retold.model.usage import Usage
 from retold.model.value import Json
 from retold.providers.anthropic.request import NAME, read_block, read_citation
 from retold.providers.decoder import Decoder, Shape
 from retold.providers.failures import Failure
-from retold.providers.wire import count, listed, rest, string
+from retold.providers.wire import rest, string
 
 _TEXT, _THINKING = Text(""), Reasoning("", provider=NAME)
 
@@ -56,6 +57,7 @@ class AnthropicDecoder(Decoder):
         self._model: str | None = None
         self._counts: Json = {}
         self._stop: str | None = None
+        self._refusals: dict[str, str | None] = {}
 
     def take(self, chunk: Chunk) -> None:
         kind, delta = chunk.type, chunk.delta
@@ -70,7 +72,7 @@ class AnthropicDecoder(Decoder):
             self._end_block(chunk.index, bool(chunk.incomplete))
         elif kind == "message_start" and isinstance(chunk.message, Chunk):
             self._open(chunk.message)
-            self.note(usage=_usage(self._counts, lower_bound=True))
+            self.note(usage=self._usage(lower_bound=True))
         elif kind == "message_delta":
             self._counts |= rest(chunk.usage or {})
             self._stopped(delta or Change())
@@ -133,39 +135,17 @@ class AnthropicDecoder(Decoder):
             self.out.append(e.Responded(self.attempt, stop=self._stop, extra=extra))
 
     def _finish(self) -> None:
-        self.finish(self._stop, _usage(self._counts))
+        self.finish(self._stop, self._usage())
         if self._stop == "schema_enforcement_failed":
             self.fail(Failure("the response does not fit its schema", "subject", False))
 
     def wind_up(self) -> None:
-        self.note(usage=_usage(self._counts, lower_bound=self._stop is None))
-        # These are billed on top of the response's own counts, and perhaps at another price.
-        for number, turn in enumerate(listed(self._counts.get("iterations"))):
-            if turn.get("type") in ("compaction", "advisor_message"):
-                self.out.append(
-                    e.Responded(
-                        f"{self.attempt}.{turn['type']}.{number}",
-                        model=string(turn.get("model")) or self._model,
-                        response_id=self._id and f"{self._id}.{number}",
-                        usage=_usage(turn),
-                        provider=NAME,
-                        aside=True,
-                    )
-                )
+        self.note(usage=self._usage(lower_bound=self._stop is None))
+        counts = msgspec.convert(self._counts, AnthropicUsage, strict=False)
+        self.out += counts.extra_turns(self.attempt, self._model, self._id, self._refusals)
 
-
-def _usage(counts: Json, lower_bound: bool = False) -> Usage | None:
-    if not counts:
-        return None
-    read = count(counts, "cache_read_input_tokens")
-    written = count(counts, "cache_creation_input_tokens")
-    return Usage(
-        count(counts, "input_tokens") + read + written,
-        count(counts, "output_tokens"),
-        read,
-        written,
-        count(counts, "cache_creation", "ephemeral_1h_input_tokens"),
-        count(counts, "output_tokens_details", "thinking_tokens"),
-        count(counts, "server_tool_use", "web_search_requests"),
-        lower_bound=lower_bound,
-    )
+    def _usage(self, lower_bound: bool = False) -> Usage | None:
+        if not self._counts:
+            return None
+        counts = msgspec.convert(self._counts, AnthropicUsage, strict=False)
+        return counts.usage(None, lower_bound, self._id)
