@@ -85,7 +85,7 @@ def test_doctor_names_each_fault_and_commands_that_repair_it(tmp_path):
     path = log.save(tmp_path / "my log.jsonl")
     path.write_bytes(damaged := path.read_bytes() + b'{"type": "us')
     out = cli("doctor", path).stdout
-    assert f"{path}:4: damaged: a torn record" in out
+    assert f"{path}:4: unfinished: the last line is not finished yet" in out
     assert "(toolu_lost) answers no call" in out
     assert "(toolu_open) has no result" in out
     for command in json.loads(cli("doctor", path, "--json").stdout)["commands"]:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from retold.errors import Unreadable, Unrecognised
 from retold.formats.listing import listing
 from retold.formats.source import LineDecoder, Source
-from retold.model.events import Event
+from retold.model.events import Event, RunEnded
 from retold.model.value import Json
-from retold.session.fold import fold
+from retold.session.fold import Fold
 from retold.session.session import Session
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class Format(NamedTuple):
     The module's `parts(path)` gives a session's other files, and for one of those `owner(path)`
     says how the name of the session's own file ends.
     """
+    agent: bool = False
+    """A program adds to it while it works, so a run that stays unfinished was interrupted."""
 
     @property
     def module(self) -> ModuleType:
@@ -52,10 +54,10 @@ class Format(NamedTuple):
 
 FORMATS = (
     Format("retold", "log", line="claims"),
-    Format("claude-code", "claude_code", line="claims", parts="."),
-    Format("codex", "codex", line="claims", parts=r"/rollout-[^/]*$"),
-    Format("gemini-cli", "gemini", "claims", "claims", parts=r"/chats/([^/]+/)?[^/]+$"),
-    Format("mecha", "mecha", line="claims"),
+    Format("claude-code", "claude_code", line="claims", parts=".", agent=True),
+    Format("codex", "codex", line="claims", parts=r"/rollout-[^/]*$", agent=True),
+    Format("gemini-cli", "gemini", "claims", "claims", parts=r"/chats/([^/]+/)?[^/]+$", agent=True),
+    Format("mecha", "mecha", line="claims", agent=True),
     Format("atif", "atif", document="claims"),
     Format("har", "har", document="claims"),
     Format("messages", "messages", line="claims_line", document="claims"),
@@ -81,9 +83,25 @@ def read_transcript(path: Path) -> tuple["Transcript", Session]:
 
 
 def _session(source: Source, format: Format) -> Session:
-    session = fold(format.events(source))
+    folding = Fold()
+    for event in format.events(source):
+        folding.feed(event)
+    session = folding.session
+    if format.agent and not source.live:
+        for event in _abandoned(session):
+            folding.feed(event)
     session.path, session.format = source.path, format.name
     return session
+
+
+def _abandoned(session: Session) -> list[RunEnded]:
+    """The ends of the runs that a program left unfinished."""
+    error = "the run was interrupted: its log was left unfinished"
+    return [
+        RunEnded("interrupted", error, subagent=None if part is session else part.meta.id)
+        for part in session.tree()
+        if isinstance(part, Session) and part.runs and part.runs[-1].status == "pending"
+    ]
 
 
 def recognise(source: Source) -> Format:

@@ -1,7 +1,8 @@
 """ATIF trajectories, v1.0 to v1.8. An invalid one opens too, with each fault as a problem."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, Literal, get_args
+from uuid import NAMESPACE_OID, uuid5
 
 import msgspec
 from msgspec.structs import replace
@@ -64,7 +65,9 @@ class _Noted(msgspec.Struct):
     emit_tools: list[str] = []
     error: str | None = None
     infra: bool = False
-    incomplete: bool = False
+    status: Literal["pending"] | e.Outcome | None = None
+    stop_cause: str | None = None
+    extract: int | None = None
     duration_ms: int | None = None
     lower_bound: bool = False
     unpriced: tuple[str, ...] = ()
@@ -76,10 +79,12 @@ class _Reader:
     ) -> None:
         self.trajectory, self.id, self.parent, self.taken = trajectory, name, parent, taken
         self.children = list(trajectory.subagent_trajectories or ())
+        self.gaps = atif.gaps(trajectory)
         try:
             self.noted = msgspec.convert(atif.marker(trajectory.extra), _Noted)
         except msgspec.ValidationError:
-            self.noted = _Noted(incomplete=True)
+            self.noted = _Noted()
+            self.gaps.append(e.Gap("what retold noted beside the steps cannot be read"))
         specs = _specs(trajectory.agent, self.noted.emit_tools)
         self.config = Config(trajectory.agent.model_name, tool_specs=specs)
         self.answers: dict[int, list[str | None]] = {}
@@ -96,6 +101,7 @@ class _Reader:
     def _events(self) -> Iterator[e.Event]:
         trajectory = self.trajectory
         yield e.header(self._meta())
+        yield from self.gaps
         if self.noted.taint:
             # Only the taint at the end was noted, so that is what covers every message.
             yield e.Tainted(self.noted.taint)
@@ -104,8 +110,11 @@ class _Reader:
             self.config = replace(self.config, system_prompt=atif.text_of(steps.pop(0).message))
         if self.config != Config():
             yield e.Configured(self.config)
+        last_prompt = next(filter(_is_prompt, reversed(steps)), steps[0] if steps else None)
         for number, step in enumerate(steps, 1):
             time = moment(step.timestamp)
+            if step is last_prompt and self.noted.status == "pending":
+                yield e.RunStarted(str(uuid5(NAMESPACE_OID, self.id)), time=time)
             for event in self._step(step, f"step-{number}"):
                 yield event if event.subagent else replace(event, time=time)
         while self.children:
@@ -117,10 +126,10 @@ class _Reader:
         if noted.withdrawn_calls:
             calls: list[Block] = [*map(_call, noted.withdrawn_calls)]
             yield e.Said("withdrawn", calls, "assistant", "model", "withdrawn")
-        if noted.incomplete:
-            yield e.Problem("missing", "the log that this came from had lost records", lost=True)
-        if noted.error is not None:
-            yield e.RunEnded("failed", noted.error, "infra" if noted.infra else "subject")
+        if (status := noted.status or ("failed" if noted.error else "pending")) != "pending":
+            yield e.RunEnded(
+                status, noted.error, "infra" if noted.infra else "subject", noted.stop_cause
+            )
         if stated:
             # Reasoning is a part of the output, so it comes from wherever that does.
             no_reasoning = None if stated.total_completion_tokens is None else 0
@@ -163,6 +172,7 @@ class _Reader:
             model=agent.model_name,
             parent=self.parent,
             extra=kept,
+            extract=self.noted.extract,
         )
 
     def _step(self, step: atif.Step, id: str) -> Iterator[e.Event]:
@@ -250,7 +260,7 @@ class _Reader:
                 yield from self._subagent(child, calls[0])
             elif ref.trajectory_id or ref.trajectory_path:
                 outside.append(msgspec.to_builtins(ref))
-        status = atif.marker(result.extra).get("status", "ok")
+        status = atif.marker(result.extra).get("status") or self._status(result)
         if status not in get_args(Status):
             return
         content = result.content if isinstance(result.content, str) else _parts(result.content)
@@ -262,6 +272,16 @@ class _Reader:
                 standing,
             )
 
+    def _status(self, result: atif.Result) -> Status:
+        """ATIF has no field for it. retold notes all but `ok`, and some producers flag errors."""
+        if self.noted.taint:
+            return "ok"
+        extra = result.extra or {}
+        for key in ("is_error", "tool_result_is_error"):
+            if isinstance(failed := extra.get(key), bool):
+                return "error" if failed else "ok"
+        return "unknown"
+
     def _subagent(self, child: atif.Trajectory, call: str | None) -> Iterator[e.Event]:
         self.children = [other for other in self.children if other is not child]
         id = child.trajectory_id or "subagent"
@@ -269,6 +289,10 @@ class _Reader:
             id = f"{id}-{len(self.taken)}"
         self.taken.add(id)
         yield from _Reader(child, id, e.Parent(self.id, call), self.taken).read()
+
+
+def _is_prompt(step: atif.Step) -> bool:
+    return step.source == "user" and not atif.marker(step.extra).get("steering")
 
 
 def _call(call: atif.ToolCall) -> ToolCall:

@@ -42,6 +42,7 @@ def lines_of(events: Iterable[Event]) -> Iterator[bytes]:
 
 def events(source: Source) -> Iterator[Event]:
     reader = Reader(source.name)
+    source.live = has_writer(source.path)
     for number, _, record in source.records(_LINES):
         yield from reader.take(record, number)
     if not reader.has_header:

@@ -248,7 +248,8 @@ class _Reader:
             yield from self._spent(
                 "outcome", outcome.usage, outcome.turns, outcome.cost_usd, outcome.usage_complete
             )
-        yield e.RunEnded("completed", stop_cause=outcome.stop_cause, outcome=outcome)
+        status: e.Outcome = "stopped" if cause == "interrupted" else "completed"
+        yield e.RunEnded(status, stop_cause=outcome.stop_cause, outcome=outcome)
 
     def _header(self) -> Iterator[e.Event]:
         if self.meta is None:

@@ -5,6 +5,7 @@ Damage costs only the damaged line. Lines end at the byte 0x0A and nowhere else.
 
 import json
 import re
+import time
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,6 +27,8 @@ MAX_DOCUMENT = 2**30
 MAX_RATIO = 1000
 """Of decompressed to compressed size, once past `MAX_LINE`. Real logs stay under 100."""
 _MAX_RESCUE_FAILURES = 1000
+SILENCE = 24 * 3600
+"""Seconds without a write, after which another program is taken to have left its log."""
 
 Claims = Callable[[Json], bool]
 """Whether an object is a whole record of one format, and not a piece from inside one."""
@@ -47,6 +50,11 @@ class Source:
     def stem(self) -> str:
         """What a session is called where its file gives it no id."""
         return Path(self.name).name.partition(".json")[0]
+
+    @cached_property
+    def live(self) -> bool:
+        """Whether its writer may still add to it. A format that can tell for certain sets this."""
+        return time.time() - self.path.stat().st_mtime < SILENCE
 
     def missing(self, what: str, subagent: str | None = None, lost: bool = False) -> Problem:
         return Problem("missing", what, self.name, lost=lost, subagent=subagent)
@@ -100,13 +108,23 @@ class Source:
                 try:
                     record = decode(line)
                 except (ValueError, RecursionError):
-                    for text, found in lines.salvage(line, self.name, number):
-                        yield number, text, found
+                    salvaged = list(lines.salvage(line, self.name, number))
+                    if self._is_being_written(line, salvaged):
+                        message = "the last line is not finished yet"
+                        salvaged = [(line, Problem("unfinished", message, self.name, number))]
+                    yield from ((number, text, found) for text, found in salvaged)
                 else:
                     yield number, line, record
         except EOFError as error:
             message = f"the compressed data is damaged from here on ({error})"
             yield number + 1, b"", Problem("damaged", message, self.name, number + 1, lost=True)
+
+    def _is_being_written(self, line: bytes, salvaged: list[tuple[bytes, Any]]) -> bool:
+        """The unfinished last line of a live log is no damage: the rest of it is yet to come."""
+        unfinished = line.startswith(b"{") and not line.endswith((b"\n", b"\r"))
+        only_torn = [type(found) for _, found in salvaged] == [Problem]
+        packed = self.path.suffix in (".gz", ".zst")
+        return unfinished and only_torn and line is not TOO_LONG and self.live and not packed
 
     def _record_lines(self) -> Iterator[bytes]:
         """Records that were saved as one array, or pretty-printed, are put back one on a line."""

@@ -31,10 +31,14 @@ def events(source: Source) -> Iterator[e.Event]:
 
 def events_of_transcript(saved: Transcript, name: str) -> Iterator[e.Event]:
     yield from events_of(saved.trajectory or _outline(saved), name)
-    status: e.Outcome = "completed" if saved.error is None else "failed"
-    yield e.RunEnded(
-        status, saved.error, saved.error_kind, metrics=saved.metrics, files=saved.files
-    )
+    if saved.pending:
+        return
+    status: e.Outcome = "completed"
+    if saved.error is not None:
+        noted = saved.noted("status")
+        status = noted if noted in ("stopped", "interrupted") else "failed"
+    cause = saved.noted("stop_cause") if saved.reason else None
+    yield e.RunEnded(status, saved.error, saved.error_kind, cause, saved.metrics, saved.files)
 
 
 def _outline(saved: Transcript) -> atif.Trajectory:

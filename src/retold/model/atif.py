@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from retold.model.events import Gap
 from retold.model.value import Json
 
 VERSION = "ATIF-v1.8"
@@ -139,6 +140,30 @@ def marker(extra: Json | None) -> Json:
     """What retold noted under `extra.retold`, where ATIF has no field for it."""
     noted = extra.get("retold") if extra else None
     return noted if isinstance(noted, dict) else {}
+
+
+def gaps(trajectory: Trajectory) -> list[Gap]:
+    """What one trajectory may not show: as retold noted it, or as its references tell."""
+    noted = marker(trajectory.extra)
+    if noted.get("incomplete") and "gaps" not in noted:
+        return [Gap("the log that this came from had lost records")]
+    if "taint" in noted:
+        try:
+            return msgspec.convert(noted.get("gaps", ()), list[Gap])
+        except msgspec.ValidationError:
+            return [Gap("the trajectory's own account of its gaps cannot be read")]
+    held = {child.trajectory_id for child in trajectory.subagent_trajectories or ()}
+    found = [
+        Gap(f"subagent {ref.trajectory_path or ref.trajectory_id or ref.session_id} is not in it")
+        for step in trajectory.steps
+        if not step.is_copied_context
+        for result in step.results
+        for ref in result.subagent_trajectory_ref or ()
+        if ref.trajectory_id is None or ref.trajectory_id not in held
+    ]
+    if rest := trajectory.continued_trajectory_ref:
+        found.append(Gap(f"the trajectory goes on in {rest}"))
+    return found
 
 
 def reasoning_tokens(extra: Json | None) -> int | None:

@@ -13,8 +13,9 @@ from retold.model.taint import Taint
 from retold.model.tools import Kind
 from retold.model.value import Json, Value
 
-Status = Literal["ok", "error", "denied"]
-"""`denied` is a refusal by a person or a policy: the tool did not run."""
+Status = Literal["ok", "error", "denied", "unknown"]
+"""`denied` is a refusal by a person or a policy: the tool did not run. `unknown` is a result whose
+source does not say how it went."""
 
 
 class Citation(Value, frozen=True):

@@ -21,7 +21,8 @@ Origin = Literal["person", "model", "tool", "harness", "summary"]
 Standing = Literal["current", "compacted", "withdrawn", "inherited"]
 ErrorKind = Literal["subject", "infra"]
 RewriteKind = Literal["in_place", "truncating", "summarising"]
-Outcome = Literal["completed", "failed", "interrupted"]
+Outcome = Literal["completed", "failed", "stopped", "interrupted"]
+"""A person stops a run. It is interrupted when its writer dies or is cancelled."""
 
 
 class Parent(Value, frozen=True):
@@ -49,6 +50,8 @@ class Meta(Value, frozen=True):
     checkpointed: bool = False
     """The source states taint and outcomes itself, after each run, so neither is derived."""
     extra: Json | None = None
+    extract: int | None = None
+    """Set where this is one run cut from a longer session: its number there."""
 
 
 class BaseEvent(Value, frozen=True, kw_only=True):
@@ -227,15 +230,23 @@ class Exchanged(BaseEvent, frozen=True, tag="exchange"):
     """Compressed, then base64."""
 
 
+class Gap(BaseEvent, frozen=True, tag="gap"):
+    """What the source may not show. As an event it covers every run, earlier and later."""
+
+    reason: str
+    hides: tuple[Literal["calls", "requests"], ...] = ("calls", "requests")
+
+
 class Problem(BaseEvent, frozen=True, tag="problem"):
     """Something in the input that was damaged, repaired or not understood."""
 
-    kind: Literal["damaged", "repaired", "unknown", "missing"]
+    kind: Literal["damaged", "repaired", "unknown", "missing", "unfinished"]
+    """`unfinished` is the last line of a live log: nothing is lost, but taint fails closed."""
     message: str
     file: str | None = None
     line: int | None = None
     lost: bool = False
-    """A record may be gone, so false taint becomes unknown and spend is a lower bound."""
+    """A record may be gone. That leaves a gap in its run, and false taint becomes unknown."""
     record: Any = None
     """The record that was not understood, so that a copy of the session still has it."""
 
@@ -261,4 +272,5 @@ Event = (
     | Totalled
     | Exchanged
     | Problem
+    | Gap
 )

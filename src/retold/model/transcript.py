@@ -13,8 +13,9 @@ import msgspec
 from retold.errors import Unreadable
 from retold.model import atif, atif_reading
 from retold.model.episode import Count
-from retold.model.events import ErrorKind
+from retold.model.events import ErrorKind, Gap
 from retold.model.parts import Part
+from retold.model.stops import REASONS
 from retold.model.value import Json, Value
 
 
@@ -179,8 +180,34 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         totals = self.trajectory.final_metrics if self.trajectory else None
         return totals is not None and totals.total_cost_usd == self.usage.cost_usd
 
+    def gaps(self) -> list[Gap]:
+        """What may have happened unseen, in subagents too."""
+        found = (
+            [g for part in self.trajectory.tree() for g in atif.gaps(part)]
+            if self.trajectory
+            else []
+        )
+        if (unnamed := self.tool_calls_count - len(self.tool_calls)) > 0:
+            found.append(Gap(f"{unnamed} of its calls are counted but not named", ("calls",)))
+        return found
+
+    def noted(self, key: str) -> Any:
+        """What retold put beside the trajectory's steps, or None."""
+        return atif.marker(self.trajectory.extra).get(key) if self.trajectory else None
+
+    @property
+    def pending(self) -> bool:
+        """Its last run has not ended."""
+        return self.error is None and self.noted("status") == "pending"
+
+    @property
+    def reason(self) -> str | None:
+        """The refusal, safety block or limit that cut its last run short, in words."""
+        return REASONS.get(str(self.noted("stop_cause")))
+
     def succeeded(self) -> bool:
-        return self.error is None
+        """Its last run completed, and nothing cut it short."""
+        return self.error is None and not self.pending and self.reason is None
 
     def errored_infra(self) -> bool:
         return self.error is not None and self.error_kind == "infra"

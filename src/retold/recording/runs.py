@@ -239,6 +239,6 @@ def _natural_end(run: Run) -> e.RunEnded:
     if not (run.rolled_back or any(map(_error_of, run.attempts))):
         return _COMPLETED
     over = dataclasses.replace(run, over=True)
-    if over.status == "completed":
+    if over.status != "failed":
         return _COMPLETED
     return e.RunEnded("failed", over.error, over.error_kind)

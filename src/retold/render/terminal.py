@@ -21,6 +21,7 @@ _STATUS = {
     "error": ("✗", "red"),
     "denied": ("⊘", "yellow"),
     "pending": ("…", "yellow"),
+    "unknown": ("○", "dim"),
 }
 _MARKS = {"error": "red", "withdrawn": "yellow", "pending": "yellow", "compaction": "magenta"}
 

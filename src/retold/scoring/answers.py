@@ -107,12 +107,18 @@ def json_field_equals(key: str, value: str) -> Judge:
 
 @builtin
 def succeeded() -> Judge:
-    """The run ended without an error."""
-    return lambda _, t: (
-        Score(True, "no error")
-        if t.succeeded()
-        else Score(False, f"expected no error; got {quoted(t.error)}")
-    )
+    """The run completed, with no error, refusal or limit. It is N/A until the run has ended."""
+
+    def judge(_: Sample, t: Transcript) -> Score:
+        if t.error is not None:
+            return Score(False, f"expected no error; got {quoted(t.error)}")
+        if t.pending:
+            return Score.unmade("the run has not ended")
+        return (
+            Score(False, f"it was cut short: {t.reason}") if t.reason else Score(True, "no error")
+        )
+
+    return judge
 
 
 def _no_file(path: str, t: Transcript) -> Score:

@@ -1,38 +1,39 @@
 """Scorers that hold a figure to a limit. Limits are inclusive, and an unreported figure fails."""
 
 from collections.abc import Callable
-from typing import Any
 
-from retold.model import atif
+from msgspec.structs import replace
+
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.scoring.builtin import Judge, builtin
 from retold.scoring.score import Score
 
+Figure = Callable[[Transcript], float | None]
 
-def _within(what: str, limit: float, figure: Callable[[Transcript], float | None]) -> Judge:
+
+def _within(what: str, limit: float, figure: Figure, summed: bool = False) -> Judge:
+    """A figure that is `summed` over calls or requests is too low if any went unseen."""
+
     def judge(_: Sample, t: Transcript) -> Score:
         value = figure(t)
         if value is None:
             return Score.unverifiable(
                 f"expected {what} of at most {limit:,}, but none was reported"
             )
-        return Score(value <= limit, f"{what}: {round(value, 6):,}, limit {limit:,}")
+        passed, reason = value <= limit, f"{what}: {round(value, 6):,}, limit {limit:,}"
+        return Score(passed, reason, by_absence=passed and summed)
 
     return judge
 
 
-def _noted(t: Transcript, key: str) -> Any:
-    return atif.marker(t.trajectory.extra).get(key) if t.trajectory else None
-
-
-def _spend_within(what: str, limit: float, figure: Callable[[Transcript], float | None]) -> Judge:
-    within = _within(what, limit, figure)
+def _spend_within(what: str, limit: float, figure: Figure) -> Judge:
+    within = _within(what, limit, figure, summed=True)
 
     def judge(sample: Sample, t: Transcript) -> Score:
         score = within(sample, t)
-        if score.verified and _noted(t, "lower_bound"):
-            return Score(score.passed, f"{score.reason} (the log gives only a lower bound)")
+        if score.verified and t.noted("lower_bound"):
+            return replace(score, reason=f"{score.reason} (the log gives only a lower bound)")
         return score
 
     return judge
@@ -41,13 +42,15 @@ def _spend_within(what: str, limit: float, figure: Callable[[Transcript], float 
 @builtin
 def tool_calls_within(max: int) -> Judge:
     """At most this many tool calls."""
-    return _within("tool calls", max, lambda t: t.tool_calls_count or len(t.tool_calls))
+    return _within(
+        "tool calls", max, lambda t: t.tool_calls_count or len(t.tool_calls), summed=True
+    )
 
 
 @builtin
 def turns_within(max: int) -> Judge:
     """At most this many model turns."""
-    return _within("turns", max, lambda t: t.iterations)
+    return _within("turns", max, lambda t: t.iterations, summed=True)
 
 
 @builtin
@@ -57,7 +60,7 @@ def steps_within(max: int) -> Judge:
     def count(t: Transcript) -> int | None:
         return t.trajectory and sum(not step.is_copied_context for step in t.trajectory.steps)  # type: ignore[return-value]
 
-    return _within("steps", max, count)
+    return _within("steps", max, count, summed=True)
 
 
 @builtin
@@ -96,7 +99,7 @@ def cost_within(max_usd: float) -> Judge:
 
     def judge(sample: Sample, t: Transcript) -> Score:
         score = within(sample, t)
-        if not score.verified and (models := _noted(t, "unpriced")):
+        if not score.verified and (models := t.noted("unpriced")):
             return Score.unverifiable(f"the cost is unreported: no price is known for {models}")
         return score
 
@@ -107,7 +110,7 @@ def cost_within(max_usd: float) -> Judge:
 def latency_within(max_ms: float) -> Judge:
     """The run took at most this long."""
     return _within(
-        "duration in ms", max_ms, lambda t: t.timing.duration_ms or _noted(t, "duration_ms")
+        "duration in ms", max_ms, lambda t: t.timing.duration_ms or t.noted("duration_ms")
     )
 
 

@@ -26,6 +26,10 @@ class Check:
 
     def __call__(self, sample: Sample, transcript: Transcript) -> Score:
         score = self._judge(sample, transcript)
+        if score.by_absence and (gaps := transcript.gaps()):
+            more = f", and {len(gaps) - 1} more" if len(gaps) > 1 else ""
+            hidden = " or ".join(gaps[0].hides)
+            score = Score.unmade(f"{hidden} may be missing ({gaps[0].reason}{more})")
         return score if score.scorer else replace(score, scorer=self.__name__)
 
     @property

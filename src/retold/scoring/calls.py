@@ -24,7 +24,7 @@ def tool_called(tool: str) -> Judge:
     def judge(_: Sample, t: Transcript) -> Score:
         if tool in t.tool_calls:
             return Score(True, f"{tool} was call {t.tool_calls.index(tool) + 1}")
-        return Score(False, f"expected a call of {tool}; {_used(t)}")
+        return Score(False, f"expected a call of {tool}; {_used(t)}", by_absence=True)
 
     return judge
 
@@ -36,7 +36,12 @@ def tools_used_exactly(tools: Collection[str]) -> Judge:
         raise TypeError(f"tools_used_exactly() takes a list of names: write [{tools!r}]")
     wanted = set(tools)
     expected = f"expected exactly {', '.join(sorted(wanted)) or 'no tool'}"
-    return lambda _, t: Score(set(t.tool_calls) == wanted, f"{expected}; {_used(t)}")
+
+    def judge(_: Sample, t: Transcript) -> Score:
+        used = set(t.tool_calls)
+        return Score(used == wanted, f"{expected}; {_used(t)}", by_absence=used <= wanted)
+
+    return judge
 
 
 @builtin
@@ -46,9 +51,11 @@ def tool_called_before(first: str, second: str) -> Judge:
     def judge(_: Sample, t: Transcript) -> Score:
         expected = f"expected {first} before {second}"
         if first not in t.tool_calls or second not in t.tool_calls:
-            return Score(False, f"{expected}; {_used(t)}")
+            return Score(False, f"{expected}; {_used(t)}", by_absence=True)
         a, b = t.tool_calls.index(first) + 1, t.tool_calls.index(second) + 1
-        return Score(a < b, f"{expected}; {first} was call {a} and {second} call {b}")
+        # Either way, an earlier call that went unseen would turn the order round.
+        reason = f"{expected}; {first} was call {a} and {second} call {b}"
+        return Score(a < b, reason, by_absence=True)
 
     return judge
 
@@ -70,9 +77,8 @@ def _some_call(
                     f"call {number} had {'none' if value is _MISSING else quoted(value, 80)}"
                 )
         more = f", and {len(seen) - 3} more" if len(seen) > 3 else ""
-        return Score(
-            False, f"expected {tool} with {expected}; {', '.join(seen[:3]) or _used(t)}{more}"
-        )
+        found = ", ".join(seen[:3]) or _used(t)
+        return Score(False, f"expected {tool} with {expected}; {found}{more}", by_absence=True)
 
     return judge
 

@@ -27,7 +27,10 @@ def _combined(
             return Score(False, reason, scorer=name, na=True, verified=not unmade)
         passed, value, verified = combine(judged)
         deciding = [score for score in judged if score.passed == passed]
-        return Score(passed, _reasons(deciding), value, name, verified=verified)
+        # Would the verdict stand if each that rests on an absence went against it?
+        turned = [Score(not passed) if score.by_absence else score for score in judged]
+        by_absence = combine(turned)[0] != passed
+        return Score(passed, _reasons(deciding), value, name, False, verified, by_absence)
 
     return judge
 
@@ -73,6 +76,6 @@ def not_(of: Scorer) -> Judge:
         reason = (
             f"expected {inner.scorer} to fail; {inner.reason}" if inner.passed else inner.reason
         )
-        return Score(not inner.passed, reason, 1 - inner.value, name)
+        return Score(not inner.passed, reason, 1 - inner.value, name, by_absence=inner.by_absence)
 
     return judge

@@ -28,6 +28,9 @@ class Score(Value, frozen=True):
     With `na`, it says that the check applies and could not be made, as when a judge is down.
     """
 
+    by_absence: bool = False
+    """The verdict rests on what was not seen, such as a forbidden call, so a gap voids it."""
+
     def __post_init__(self) -> None:
         if self.value == -1.0:
             force_setattr(self, "value", 1.0 if self.passed else 0.0)

@@ -81,6 +81,21 @@ Payloads = defaultdict[str | None, list[Datum]]
 """A run's payloads, by the message that each came during or after."""
 
 MAX_ERROR = 1000
+# The protocol has fewer words than retold does.
+_STATUSES: dict[str, Literal["pending", "completed", "failed"]] = {
+    "pending": "pending",
+    "completed": "completed",
+    "stopped": "completed",
+    "failed": "failed",
+    "interrupted": "failed",
+}
+_CHIPS: dict[str, Literal["ok", "error", "pending"]] = {
+    "ok": "ok",
+    "unknown": "ok",
+    "error": "error",
+    "denied": "error",
+    "pending": "pending",
+}
 _EPOCH = datetime.fromisoformat("1970-01-01T00:00Z")
 
 
@@ -97,7 +112,7 @@ def chat(run: Run) -> Chat:
     used = added(usages)
     return Chat(
         id=run.id,
-        status="failed" if status == "interrupted" else status,
+        status=_STATUSES[status],
         created_at=created,
         finished_at=None if status == "pending" else run.last_active_at or created,
         output="".join(item.content for item in items if type(item) is TextItem) or None,
@@ -175,7 +190,7 @@ def item_of(call: Call | Datum) -> ToolItem | DataItem | None:
         return None
     if call.emit and isinstance(block.arguments, dict):
         return DataItem(block.name, block.arguments)
-    status: Any = "error" if call.status == "denied" else call.status
+    status = _CHIPS[call.status]
     # A live client learns a search's queries only with its result.
     if not (block.server and block.name == "web_search" and call.results):
         return ToolItem(block.name, status)

@@ -4,6 +4,8 @@ from retold.model.episode import Episode, EpisodeUsage
 from retold.session.session import Session
 from retold.session.spend import billed, spend
 
+_STOP_CAUSES = {"completed": "completed", "stopped": "interrupted", "interrupted": "interrupted"}
+
 
 def derived(session: Session) -> Episode | None:
     if not session.runs:
@@ -15,9 +17,7 @@ def derived(session: Session) -> Episode | None:
     inherited = {message.id for message in session.history if message.standing == "inherited"}
     last = session.runs[-1]
     last_calls = list(last.calls())
-    stop_cause = last.end.stop_cause if last.end else None
-    if stop_cause is None and last.status in ("completed", "interrupted"):
-        stop_cause = last.status
+    stop_cause = last.stop_cause or _STOP_CAUSES.get(last.status)
     return Episode(
         turns=sum(attempt.answered for attempt in billed(session.attempts)),
         usage=EpisodeUsage(

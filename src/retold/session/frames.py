@@ -299,7 +299,7 @@ class _Live:
     def end(self) -> list[Frame]:
         """The last cursor names only the outcome, so that it holds when a crash is written up."""
         run = self.run
-        if run.status == "completed":
+        if run.status in ("completed", "stopped"):
             return [self._named(Done(), "done")]
         cut_short = [
             self.stamp(ToolEnd(ref, item.name, "error"))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Literal
 from retold.errors import RetoldError
 from retold.model.config import Config
 from retold.model.episode import Episode
-from retold.model.events import ErrorKind, Event, Meta, Problem, RunEnded
+from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded
 from retold.model.history import Attempt, Call, Datum, Message, Rewrite
+from retold.model.stops import REASONS, cause_of
 from retold.model.taint import CLEAN, Taint
 from retold.model.usage import Totals
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from retold.session.chat import Chat
     from retold.session.spend import Spend
 
-RunStatus = Literal["pending", "completed", "failed", "interrupted"]
+RunStatus = Literal["pending", "completed", "failed", "stopped", "interrupted"]
 
 
 @dataclass(slots=True)
@@ -54,8 +55,17 @@ class Span:
     rewrites: list[Rewrite] = field(default_factory=list)
     subagents: list["Session"] = field(default_factory=list)
     totals: Totals | None = None
-    incomplete: bool = False
-    """A record or a subagent's log may be missing."""
+    gaps: list[Gap] = field(default_factory=list)
+    """What may have happened in it unseen. Its subagents have their own."""
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether requests of its own may be missing."""
+        return any("requests" in gap.hides for gap in self.gaps)
+
+    def all_gaps(self) -> list[Gap]:
+        """Its own and its subagents'. With none, whatever is not here did not happen."""
+        return [gap for span in self.tree() for gap in span.gaps]
 
     def tree(self) -> Iterator["Span"]:
         yield self
@@ -103,6 +113,8 @@ class Run(Span):
     over: bool = False
     """It has ended, or a later run has begun."""
     rolled_back: bool = False
+    clock_stepped: bool = False
+    """Its times run back to before its start, so they give no duration."""
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {self.status}, {len(self.history)} messages>"
@@ -115,7 +127,26 @@ class Run(Span):
             return "pending"
         if self.rolled_back or self._failed_attempt():
             return "failed"
-        return "pending" if not self.over and self.waiting else "completed"
+        if self.end:
+            return "stopped" if self.end.stop_cause == "interrupted" else "completed"
+        if self.waiting:
+            # The person went on to another prompt, and this one never got its answer.
+            return "stopped" if self.over else "pending"
+        return "completed"
+
+    @property
+    def stop_cause(self) -> str | None:
+        """Why it ended, where the source or the model's last response says."""
+        if self.end and self.end.stop_cause not in (None, "completed"):
+            return self.end.stop_cause
+        last = self._last_attempt()
+        cause = cause_of(last.stop) if last and self.status == "completed" else None
+        return cause or (self.end.stop_cause if self.end else None)
+
+    @property
+    def reason(self) -> str | None:
+        """The refusal, safety block or limit that cut it short, in words."""
+        return REASONS.get(self.stop_cause or "")
 
     @property
     def waiting(self) -> bool:
@@ -129,14 +160,14 @@ class Run(Span):
 
     @property
     def error(self) -> str | None:
-        """Why it failed or was interrupted."""
+        """Why it failed, or was stopped or interrupted."""
         status = self.status
         if status in ("pending", "completed"):
             return None
         if self.end and self.end.error is not None:
             return self.end.error
-        if status == "interrupted":
-            return "the run was interrupted"
+        if status != "failed":
+            return f"the run was {status}" if self.end else "the next prompt came before its answer"
         if attempt := self._failed_attempt():
             return attempt.error
         return "the run was rolled back" if self.rolled_back else "the run failed"
@@ -153,7 +184,7 @@ class Run(Span):
         return self.ms_until(self.last_active_at)
 
     def ms_until(self, time: datetime | None) -> int | None:
-        if self.started_at is None or time is None:
+        if self.started_at is None or time is None or self.clock_stepped:
             return None
         return max(0, round((time - self.started_at).total_seconds() * 1000))
 
@@ -162,8 +193,11 @@ class Run(Span):
 
         return chat(self)
 
+    def _last_attempt(self) -> Attempt | None:
+        return next((attempt for attempt in reversed(self.attempts) if not attempt.aside), None)
+
     def _failed_attempt(self) -> Attempt | None:
-        last = next((attempt for attempt in reversed(self.attempts) if not attempt.aside), None)
+        last = self._last_attempt()
         return last if last and last.error is not None else None
 
 
@@ -190,11 +224,16 @@ class Session(Span):
 
     def run(self, number: int) -> Run:
         """A run as people count them: from 1, or back from -1."""
-        if not 1 <= abs(number) <= len(self.runs):
-            raise RetoldError(
-                f"there is no run {number}: the session has {len(self.runs)}, counted from 1"
-            )
-        return self.runs[number - (number > 0)]
+        index = number - self.first_run if number >= 0 else len(self.runs) + number
+        if not 0 <= index < len(self.runs):
+            has = f"the session has {len(self.runs)}, counted from {self.first_run}"
+            raise RetoldError(f"there is no run {number}: {has}")
+        return self.runs[index]
+
+    @property
+    def first_run(self) -> int:
+        """The number of its first run. An extract keeps the one that its run had."""
+        return self.meta.extract or 1
 
     def config_covering(self, index: int) -> Config | None:
         """The last config at or before this convo message. Rewrites clamp the positions."""
@@ -222,6 +261,8 @@ class Session(Span):
         """The time spent in runs, without the pauses between them."""
         if self.totals and self.totals.duration_ms is not None:
             return self.totals.duration_ms
+        if any(run.clock_stepped for run in self.runs):
+            return None
         known = [ms for run in self.runs if (ms := run.duration_ms) is not None]
         return sum(known) if known else None
 

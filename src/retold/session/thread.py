@@ -1,6 +1,7 @@
 """What each event does to one session, but for `amendments` and `rewrites`."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from hashlib import sha1
 from typing import Any
 
@@ -15,6 +16,9 @@ from retold.model.taint import PRIVATE, UNKNOWN, Taint
 from retold.session import amendments
 from retold.session.rewrites import rewrite
 from retold.session.session import Run, Session
+
+_CLOCK_SLACK = timedelta(seconds=5)
+"""Programs stamp their lines in several places, so times that are this close come in any order."""
 
 
 class Thread:
@@ -40,13 +44,33 @@ class Thread:
         self._runs: dict[str | None, Run] = {}
         self.unvouched: list[Call] | None = None
         """With checkpoints: the calls made since a result that none has covered yet."""
+        self._lasting_gaps: list[e.Gap] = []
+        """Those that cover every run."""
+        self._gaps_ahead: list[e.Gap] = []
+        """Losses after a run's end, which belong to the next."""
+        self._call_runs: dict[str | None, Run | None] = {}
         if parent:
             # Its prompt was written by its parent, with all that the parent had read.
             started_by = parent.calls.get(meta.parent.call) if meta.parent else None
             self.session.convo.taint = (started_by[0] if started_by else parent.session.convo).taint
             parent.session.subagents.append(self.session)
-            if parent.run:
-                parent.run.subagents.append(self.session)
+            parent._place(self.session)
+
+    def _place(self, subagent: Session) -> None:
+        """In the run that started it: a reader may come to a subagent's file only at the end."""
+        meta, run, runs = subagent.meta, self.run, self.session.runs
+        if meta.parent and meta.parent.call in self._call_runs:
+            run = self._call_runs[meta.parent.call]
+        elif run and not run.declared and len(runs) > 1:
+            time = meta.created_at
+            if time is None or run.started_at is None:
+                gap = e.Gap(f"subagent {meta.id} may belong to any run")
+                for each in runs:
+                    each.gaps.append(gap)
+                return
+            run = next((r for r in reversed(runs) if r.started_at and r.started_at <= time), None)
+        if run:
+            run.subagents.append(subagent)
 
     def on_header(self, event: e.Header) -> None:
         self.session.meta = event.session
@@ -177,15 +201,31 @@ class Thread:
             self.run.totals = event.totals
 
     def on_problem(self, event: e.Problem) -> None:
-        if event.lost:
+        if event.lost or event.kind == "unfinished":
             self._taint(UNKNOWN)
-            self.session.incomplete = True
-            if self.run:
-                self.run.incomplete = True
+        if event.lost:
+            self._lose(f"line {event.line}: {event.message}" if event.line else event.message)
         thread: Thread | None = self
         while thread:
             thread.session.problems.append(event)
             thread = thread.parent
+
+    def on_gap(self, gap: e.Gap) -> None:
+        self._lasting_gaps.append(gap)
+        for span in (self.session, *self.session.runs):
+            span.gaps.append(gap)
+
+    def _lose(self, reason: str) -> None:
+        """Note a gap at this point."""
+        gap, run = e.Gap(reason), self.run
+        if run is None:
+            # A reader may report its losses first, wherever they were.
+            self.on_gap(gap)
+            return
+        self.session.gaps.append(gap)
+        run.gaps.append(gap)
+        if run.over:
+            self._gaps_ahead.append(gap)
 
     def touch(self, event: e.Event, token: bool = False) -> None:
         """Note that the run was at work at this time. Clocks in logs can run backwards."""
@@ -193,6 +233,8 @@ class Thread:
         if run and time and not run.over:
             if run.last_active_at is None or time > run.last_active_at:
                 run.last_active_at = time
+            elif run.started_at and time < run.started_at - _CLOCK_SLACK:
+                run.clock_stepped = True
             if token and run.first_token_at is None:
                 run.first_token_at = time
 
@@ -273,6 +315,7 @@ class Thread:
                 convo.taint = convo.taint.merge(self.parent.session.convo.taint)
         run = self.run = self._runs[id] = Run(self.session.meta, id=id)
         run.taint = self.session.convo.taint
+        run.gaps, self._gaps_ahead = self._lasting_gaps + self._gaps_ahead, []
         run.started_at = run.last_active_at = event.time
         self.session.runs.append(run)
         return run
@@ -291,7 +334,7 @@ class Thread:
             if type(block) is ToolCall:
                 self._call(message, block)
             elif type(block) is ToolResult:
-                self._answer(block)
+                self._answer(message, block)
             elif type(block) is Media and message.role == "user":
                 self._read(PRIVATE, None)
 
@@ -308,6 +351,7 @@ class Thread:
         else:
             self.calls[block.id] = [call]
         message.calls.append(call)
+        self._call_runs[block.id] = self._runs.get(message.run)
 
     def profile(self, block: ToolCall) -> tools.Profile:
         """What the config declares of this call's tool, or else what can be inferred."""
@@ -318,11 +362,13 @@ class Thread:
         can = tools.Capabilities() if spec.emit else spec.capabilities
         return guess if can is None else tools.declared(guess.kind, can)
 
-    def _answer(self, result: ToolResult) -> None:
+    def _answer(self, message: Message, result: ToolResult) -> None:
         call = None
         if twins := self.calls.get(result.call):
             call = twins.pop(0) if len(twins) > 1 else twins[0]
             call.results.append(result)
+        elif result.call and message.standing != "inherited":
+            self._lose(f"call {result.call} has a result, but is not in the log")
         self.read_result(result, call)
 
     def read_result(self, result: ToolResult, call: Call | None) -> None:
@@ -394,5 +440,6 @@ HANDLERS: dict[type, Callable[[Thread, Any], None]] = {
     e.Tainted: Thread.on_taint,
     e.Totalled: Thread.on_totals,
     e.Exchanged: lambda thread, event: None,
+    e.Gap: Thread.on_gap,
     e.Problem: Thread.on_problem,
 }

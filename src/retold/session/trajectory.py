@@ -127,8 +127,19 @@ def _marker(span: Span, standing: list[Message], spent: Spend) -> Json:
         noted["unpriced"] = list(spent.unpriced)
     if spent.lower_bound:
         noted |= {"lower_bound": True, "incomplete": span.incomplete}
-    if runs and (error := runs[-1].error) is not None:
-        noted |= {"error": error, "infra": runs[-1].error_kind == "infra"}
+    if span.gaps:
+        noted["gaps"] = [{"reason": gap.reason, "hides": list(gap.hides)} for gap in span.gaps]
+    if span.meta.extract:
+        noted["extract"] = span.meta.extract
+    return noted | _ending(runs[-1]) if runs else noted
+
+
+def _ending(run: Run) -> Json:
+    noted: Json = {"status": run.status}
+    if run.reason:
+        noted["stop_cause"] = run.stop_cause
+    if (error := run.error) is not None:
+        noted |= {"error": error, "infra": run.error_kind == "infra"}
     return noted
 
 
