@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 from datetime import UTC, datetime
 from fractions import Fraction
@@ -49,6 +50,37 @@ def changes_between(rng, samples, trials, gain=0.0):
     ]
 
 
+def in_steps(changes):
+    return {str(n): round(change * stats.STEPS) for n, change in enumerate(changes) if change}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(*[st.integers(-3, 3)] * 3), min_size=2, max_size=9))
+def test_the_clearest_of_several_measures_is_tested_as_by_counting_every_flip(rows):
+    def largest(signs):
+        columns = [[s * d for s, d in zip(signs, c, strict=True)] for c in zip(*rows, strict=True)]
+        return max(abs(sum(column)) / (math.hypot(*column) or 1) for column in columns)
+
+    seen, *others = map(largest, itertools.product([1, -1], repeat=len(rows)))
+    expected = fmean(size >= seen - 1e-9 for size in [seen, *others])
+    found = stats.joint_p([in_steps(Fraction(d, 3) for d in c) for c in zip(*rows, strict=True)])
+    assert min(found) == pytest.approx(expected)
+
+
+def test_many_measures_of_equal_models_raise_an_alarm_as_often_as_the_level_says():
+    rng = random.Random(5)
+    runs = ([in_steps(changes_between(rng, 40, 2)) for _ in range(6)] for _ in range(400))
+    assert 0.025 <= fmean(min(stats.joint_p(run)) < 1 - stats.LEVEL for run in runs) <= 0.075
+
+
+def test_measures_of_very_many_samples_are_tested_as_the_normal_curve_says():
+    rng = random.Random(6)
+    measures = [[rng.gauss(shift, 0.2) for _ in range(5000)] for shift in (0.006, 0, 0)]
+    alone = min(scipy.ttest_1samp(changes, 0).pvalue for changes in measures)
+    found = min(stats.joint_p(list(map(in_steps, measures))))
+    assert found == pytest.approx(1 - (1 - alone) ** 3, abs=0.02)
+
+
 def test_on_many_samples_the_paired_interval_is_scipys():
     changes = changes_between(random.Random(1), 2000, 3, 0.1)
     expected = scipy.ttest_1samp(list(map(float, changes)), 0).confidence_interval()
@@ -58,13 +90,13 @@ def test_on_many_samples_the_paired_interval_is_scipys():
 @pytest.mark.parametrize("trials", [1, 3])
 def test_equal_models_differ_about_as_often_as_the_level_says(trials):
     rng = random.Random(trials)
-    verdicts = [stats.paired(changes_between(rng, 60, trials))[1] for _ in range(1000)]
-    assert 0.02 <= fmean(low > 0 or high < 0 for low, high in verdicts) <= 0.06
+    chances = [stats.joint_p([in_steps(changes_between(rng, 60, trials))]) for _ in range(1000)]
+    assert 0.02 <= fmean(p < 1 - stats.LEVEL for (p,) in chances) <= 0.06
 
 
 def test_the_paired_interval_covers_a_true_gain():
     rng = random.Random(3)
-    intervals = [stats.paired(changes_between(rng, 40, 1, 0.15))[1] for _ in range(500)]
+    intervals = [stats.paired_interval(changes_between(rng, 40, 1, 0.15)) for _ in range(500)]
     assert 0.93 <= fmean(low <= 0.15 <= high for low, high in intervals) <= 0.98
 
 

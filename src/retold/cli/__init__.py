@@ -4,14 +4,13 @@ Command modules import only click at the top, so that `--help` is instant.
 """
 
 import io
-import os
 import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
-from retold.cli.output import BAD_INPUT, warn
+from retold.cli.output import BAD_INPUT, drop_stdout, warn
 from retold.errors import RetoldError
 
 COMMANDS = (
@@ -37,8 +36,7 @@ class Commands(click.Group):
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
-            # The reader has seen enough. Python would complain again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            drop_stdout()
             ctx.exit(0)
         except KeyboardInterrupt:
             ctx.exit(130)
@@ -49,7 +47,21 @@ class Commands(click.Group):
             warn(f"retold: {where}{error.strerror or error}")
         except RecursionError:
             warn("retold: the input is nested too deeply to process")
+        except EOFError as error:
+            # Click would take it for the end of a person's input, and exit with 1.
+            warn(_crash(error))
         ctx.exit(BAD_INPUT)
+
+
+def _crash(error: Exception) -> str:
+    from pathlib import Path
+    from traceback import extract_tb
+
+    package = Path(__file__).parents[1]
+    frames = [(Path(frame.filename), frame.lineno) for frame in extract_tb(error.__traceback__)]
+    file, line = next(frame for frame in reversed(frames) if frame[0].is_relative_to(package))
+    where = f"{file.relative_to(package.parent).as_posix()}:{line}"
+    return f"retold: internal error at {where}: {type(error).__name__}: {error}"
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -62,8 +74,8 @@ def cli() -> None:
       retold show run.jsonl
 
     \b
-    Exit status: 0 fine, 1 a check failed, 2 bad usage or unreadable input,
-    3 inconclusive.
+    Exit status: 0 fine, 1 a check failed, 2 bad usage, unreadable input
+    or an internal error, 3 inconclusive.
     """
 
 
@@ -74,4 +86,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
-    cli(prog_name="retold")
+    try:
+        cli(prog_name="retold")
+    except Exception as error:
+        # Python would exit with 1, which says that a check failed.
+        warn(_crash(error))
+        sys.exit(BAD_INPUT)

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from retold.cli.evals import emit, format_of, open_saved, printing_to, warn_of_secrets
-from retold.cli.output import FAILED, INCONCLUSIVE
+from retold.cli.output import FAILED, INCONCLUSIVE, exiting
 
 FORMATS = ("text", "markdown", "json", "html")
 
@@ -22,7 +22,8 @@ FORMATS = ("text", "markdown", "json", "html")
 def compare(before: str, after: str, to: str | None, output: Path | None, as_json: bool) -> None:
     """Say whether saved eval B is better or worse than A.
 
-    Worse exits with 1. DIR@MODEL picks one model of a saved eval that has several.
+    Worse exits with 1, and inconclusive with 3. DIR@MODEL picks one model of a
+    saved eval that has several.
 
     \b
     Examples:
@@ -38,20 +39,20 @@ def compare(before: str, after: str, to: str | None, output: Path | None, as_jso
     to = "json" if as_json else to or (format_of(output, FORMATS) if output else "text")
     (old, old_model), (new, new_model) = _side(before), _side(after)
     found = compare(open_saved(old), open_saved(new), (old_model, new_model))
-    if to == "text":
-        with printing_to(output):
-            print_report(comparison_report(found))
-    elif to == "markdown":
-        emit([markdown_report(comparison_report(found)).encode()], output)
-    elif to == "html":
-        from retold.render.html import comparison_page
+    with exiting({"worse": FAILED, "inconclusive": INCONCLUSIVE}.get(found.verdict, 0)):
+        if to == "text":
+            with printing_to(output):
+                print_report(comparison_report(found))
+        elif to == "markdown":
+            emit([markdown_report(comparison_report(found)).encode()], output)
+        elif to == "html":
+            from retold.render.html import comparison_page
 
-        emit([comparison_page(found).encode()], output)
-    else:
-        masker = Masker()
-        emit([msgspec.json.format(msgspec.json.encode(masker.value(found))), b"\n"], output)
-        warn_of_secrets(masker.count)
-    raise SystemExit(FAILED if found.verdict == "worse" else 0 if found.pairs else INCONCLUSIVE)
+            emit([comparison_page(found).encode()], output)
+        else:
+            masker = Masker()
+            emit([msgspec.json.format(msgspec.json.encode(masker.value(found))), b"\n"], output)
+            warn_of_secrets(masker.count)
 
 
 def _side(given: str) -> tuple[str, str | None]:

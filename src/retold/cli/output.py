@@ -1,7 +1,9 @@
 """Results go to stdout; progress and problems go to stderr."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,6 +23,22 @@ def warn_of(problems: Sequence[object]) -> None:
         warn(problem)
     if len(problems) > _PROBLEMS_SHOWN:
         warn(f"… and {len(problems) - _PROBLEMS_SHOWN:,} more")
+
+
+@contextmanager
+def exiting(status: int) -> Iterator[None]:
+    """Print a verdict, then exit with its status, even if the reader has left as `head` does."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        drop_stdout()
+    raise SystemExit(status)
+
+
+def drop_stdout() -> None:
+    """The reader has seen enough. Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_json(document: object) -> None:

@@ -1,8 +1,6 @@
 """From evals to the cases to run, in order: eval, sample, model, axes, trial."""
 
-import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from hashlib import sha256
 from itertools import product
@@ -12,6 +10,7 @@ from typing import Any
 import msgspec
 
 from retold.errors import RetoldError
+from retold.evals.digests import check_digests, code_digest
 from retold.evals.eval import Eval
 from retold.evals.results import Case, Planned, Variant
 from retold.evals.saved import MAX_CASES, decode_sample
@@ -102,8 +101,12 @@ def _plan(eval: Eval, only: Sequence[str], tags: Sequence[str], file: Path | Non
         for values in product(*eval.axes.values())
     ]
     checks = list(map(label_of, eval.scorers))
-    digests = digest.hexdigest(), _code_digest(eval, file)
-    planned = Planned(eval.name, checks, variants, len(samples), eval.trials, eval.seed, *digests)
+    planned = Planned(
+        *(eval.name, checks, variants, len(samples), eval.trials, eval.seed),
+        samples_digest=digest.hexdigest(),
+        code_digest=code_digest(eval, file),
+        check_digests=check_digests(eval),
+    )
     return Plan(planned, samples)
 
 
@@ -138,14 +141,3 @@ def _selected(eval: str, sample: Sample, only: Sequence[str], tags: Sequence[str
 def _folded(tags: Sequence[str]) -> set[str]:
     """A sheet's tags are typed by hand."""
     return {tag.strip().casefold() for tag in tags}
-
-
-def _code_digest(eval: Eval, file: Path | None) -> str:
-    """Of the eval's file and its functions. What those call in other files is not seen."""
-    digest = sha256(file.read_text("utf-8", "replace").encode() if file else b"")
-    for function in (eval.subject, eval.user, *eval.scorers):
-        digest.update(getattr(function, "label", "").encode())
-        if inspect.isfunction(function := getattr(function, "func", function)):
-            with suppress(OSError):
-                digest.update(inspect.getsource(function).encode())
-    return digest.hexdigest()

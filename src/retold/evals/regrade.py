@@ -9,10 +9,11 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
+from retold.evals.digests import check_digests
 from retold.evals.eval import Eval
 from retold.evals.job import Job, Task, outcome_of
 from retold.evals.plan import Plan, defined_in, evals_among
-from retold.evals.results import Gate
+from retold.evals.results import Gate, Planned
 from retold.evals.runner import Progress, Watcher, engine, save
 from retold.evals.saved import CaseLine, SavedEval
 from retold.evals.schedule import Limits
@@ -35,11 +36,7 @@ def regrade(
         raise RetoldError(f"{output} is the eval to regrade. Choose another folder for the result.")
     rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
     graders = rebuild()
-    planned = [
-        # With no digest of code, a regraded eval is never resumed under other scorers.
-        replace(old, checks=list(map(label_of, graders[old.name].scorers)), code_digest="")
-        for old in saved.manifest.evals
-    ]
+    planned = [_replanned(old, graders[old.name]) for old in saved.manifest.evals]
     manifest = replace(saved.manifest, evals=planned, gate=gate or saved.manifest.gate)
     plans = [Plan(one, saved.samples.get(one.name, {})) for one in planned]
     with (
@@ -49,6 +46,12 @@ def regrade(
         state = Progress(output, saved.planned, writer.earlier)
         save(run(_tasks(saved, writer)), writer, state, progress)
     return writer.saved
+
+
+def _replanned(old: Planned, grader: Eval) -> Planned:
+    """With no digest of code, a regraded eval is never resumed under other scorers."""
+    labels = list(map(label_of, grader.scorers))
+    return replace(old, checks=labels, code_digest="", check_digests=check_digests(grader))
 
 
 def own_checks(saved: SavedEval) -> Checks:

@@ -109,6 +109,12 @@ class Planned(Value, frozen=True):
     seed: int | None = None
     samples_digest: str = ""
     code_digest: str = ""
+    check_digests: list[str] = []
+    """Of each check's own code, to tell one that was edited from its namesake."""
+
+    @property
+    def regraded(self) -> bool:
+        return bool(self.samples_digest) and not self.code_digest
 
     @property
     def cases(self) -> int:

@@ -7,7 +7,7 @@ a case is its result; the earlier ones still count towards its cost.
 
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -81,15 +81,15 @@ class SavedEval:
     def summary(self) -> Summary:
         return summarise(self.manifest, self.results())
 
-    def results(self) -> Iterator[Result]:
-        """The result of each case that has one, in the order of the plan."""
-        return (result for result, _ in self.lines())
+    def results(self, numbers: Iterable[int] | None = None) -> Iterator[Result]:
+        """The result of each case that has one, in the order of the plan or of `numbers`."""
+        return (result for result, _ in self.lines(numbers))
 
-    def lines(self) -> Iterator[tuple[Result, msgspec.Raw]]:
+    def lines(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[Result, msgspec.Raw]]:
         """Each result, with its record still encoded."""
         with self._open() as file:
-            for number, offset in enumerate(self._offsets):
-                if offset >= 0:
+            for number in range(self.planned) if numbers is None else numbers:
+                if (offset := self._offsets[number]) >= 0:
                     line = _line_at(file, offset)
                     result = line.result
                     for earlier in self._earlier.get(number, ()):

@@ -11,10 +11,15 @@ from retold.evals.summary import Summary, VariantSummary
 from retold.model.secrets import Masker
 from retold.render import words
 from retold.render.eval_words import (
+    MEASURE_HEADERS,
     VERDICTS,
+    cost_per_case,
     counts,
+    flip_figures,
     headline,
     interval,
+    left_out,
+    measure_rows,
     percent,
     show_command,
     some,
@@ -149,24 +154,26 @@ def comparison_report(c: Comparison) -> Report:
             some(side.variants, 3),
             percent(side.pass_rate),
             f"{side.na:,}",
-            "unknown" if side.cost_per_case is None else words.dollars(side.cost_per_case),
+            cost_per_case(side.cost_per_case),
             "unknown" if side.mean_duration_ms is None else words.duration(side.mean_duration_ms),
         ]
         for name, side in sides.items()
     ]
     flips = [_flip("worse", flip) for flip in c.regressed[:LISTED]]
     flips += [_flip("better", flip) for flip in c.improved[:LISTED]]
-    notes = [f"{len(c.regressed):,} got worse and {len(c.improved):,} got better."] * bool(flips)
+    measures, notes = measure_rows(c), []
+    if flips:
+        notes.append(f"{len(c.regressed):,} got worse and {len(c.improved):,} got better.")
+    if len(measures) > LISTED:
+        notes.append(f"{len(measures) - LISTED:,} more measures moved; `--json` lists all.")
     if c.cost_change and (before := c.before.cost_per_case):
         way = "more" if c.cost_change > 0 else "less"
         amount = words.dollars(abs(c.cost_change))
         notes.append(f"A case costs {amount} {way} ({c.cost_change / before:+.0%}).")
-    notes += [
-        f"Scored only {name}: {some(s.unmatched)}." for name, s in sides.items() if s.unmatched
-    ]
-    notes += [f"Paired, though the sample was edited: {some(c.edited)}."] * bool(c.edited)
+    notes += [f"{caption}: {some(names)}." for caption, names in left_out(c) if names]
     tables = [
-        Table(["", "Sample", "Before", "After", "Why it failed"], flips),
+        Table(["", "Sample", "Measure", "Before", "After", "Reason"], flips),
+        Table(MEASURE_HEADERS, measures[:LISTED], 6),
         Table(["", "Eval", "Rate", "N/A", "Cost a case", "Mean time"], rows, 4),
     ]
     command = show_command(c.after.folder, c.regressed[0].after.case) if c.regressed else None
@@ -174,8 +181,9 @@ def comparison_report(c: Comparison) -> Report:
 
 
 def _flip(way: str, flip: Flip) -> list[str]:
-    passes = (f"{side.passed}/{side.scored}" for side in (flip.before, flip.after))
-    return [way, flip.sample, *passes, (flip.after if way == "worse" else flip.before).reason]
+    name = flip.sample + flip.after.case.variant.suffix
+    lower = flip.after if way == "worse" else flip.before
+    return [way, name, flip.check or "pass rate", *flip_figures(flip), lower.reason]
 
 
 def _masked(report: Report) -> Report:

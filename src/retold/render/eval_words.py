@@ -1,12 +1,13 @@
 """An eval's figures in words, the same in every medium."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from retold.evals.compare import Comparison
+from retold.evals.compare import Comparison, Flip, Measure
 from retold.evals.results import Case
 from retold.evals.summary import Counts, VariantSummary
+from retold.render.words import dollars, plural
 
 VERDICTS = {"passed": "pass", "failed": "FAIL", "na": "n/a", "skipped": "skip"}
 
@@ -31,14 +32,72 @@ def counts(of: Counts) -> str:
 
 
 def headline(c: Comparison) -> str:
-    if c.difference is None or c.interval is None or c.p_value is None:
-        return "undecided: no sample was scored on both sides"
-    low, high, change = (f"{value * 100:+.1f}" for value in (*c.interval, c.difference))
-    p = "p < 0.001" if c.p_value < 0.001 else f"p = {c.p_value:.3f}"
+    """The verdict, with the measure that it rests on."""
+    if c.reason:
+        return f"{c.verdict}: {c.reason}"
+    m = c.measures[0]
+    several = len(c.after.variants) > 1
+    where = f" in {m.variant}" if m.variant and several else ""
+    low, high = map(points, m.interval)
     return (
-        f"{c.verdict}: {change} points of pass rate ({c.level:.0%} interval {low} to {high}; "
-        f"{p}; {c.pairs:,} paired sample{'s' * (c.pairs != 1)})"
+        f"{c.verdict}: {points(m.difference)} points of {m.check or 'pass rate'}{where} "
+        f"({c.level:.0%} interval {low} to {high}; {p_value(m)}; "
+        f"{plural(m.pairs, 'paired sample')})"
     )
+
+
+def points(change: float) -> str:
+    """Never +0.0 for what did change."""
+    return f"{change * 100:+.1g}" if 0 < abs(change) < 0.0005 else f"{change * 100:+.1f}"
+
+
+def p_value(measure: Measure) -> str:
+    return "p < 0.001" if measure.p_value < 0.001 else f"p = {measure.p_value:.3f}"
+
+
+MEASURE_HEADERS = ["", "Eval", "Measure", "Before", "After", "Points", "Fell", "Rose", "Test"]
+
+
+def measure_rows(c: Comparison) -> list[list[str]]:
+    """Of those that moved. Where no verdict can be given, no measure shows one."""
+    return [
+        [
+            "undecided" if c.reason else m.verdict,
+            m.variant or "all variants",
+            m.check or "pass rate",
+            *(f"{mean:.3g}" if m.check else percent(mean) for mean in (m.before, m.after)),
+            points(m.difference),
+            f"{m.fell:,}",
+            f"{m.rose:,}",
+            p_value(m),
+        ]
+        for m in c.measures
+        if m.fell or m.rose
+    ]
+
+
+def flip_figures(flip: Flip) -> list[str]:
+    """Before and after: the trials that passed, or the mean where those do not show the change."""
+    sides = flip.before, flip.after
+    if all(side.value == side.passed / side.scored for side in sides):
+        return [f"{side.passed}/{side.scored}" for side in sides]
+    return [f"{side.value:.4g}" for side in sides]
+
+
+def left_out(c: Comparison) -> Iterator[tuple[str, list[str]]]:
+    """Each list of what could not be compared like for like, with its caption."""
+    for name, side in ("before", c.before), ("after", c.after):
+        yield f"Scored only {name}", side.unmatched
+        yield f"Checked only {name}", side.unmatched_checks
+        yield f"Run only {name}", side.unmatched_variants
+        if side.unmatched_trials:
+            yield f"Tried only {name}", [f"{plural(side.unmatched_trials, 'trial')} of each sample"]
+    yield "Paired, though the sample was edited", c.edited
+    yield "Paired, though the check was edited", c.edited_checks
+
+
+def cost_per_case(cost: float | None) -> str:
+    return "unknown" if cost is None else dollars(cost)
 
 
 def some(names: Iterable[str], limit: int = 10) -> str:

@@ -1,0 +1,224 @@
+"""What a comparison concludes, on saved evals that are written here result by result."""
+
+import json
+import random
+from datetime import UTC, datetime
+from itertools import count, product
+from statistics import fmean
+
+import msgspec
+import pytest
+from support import cli
+
+from retold import Eval, RetoldError, Sample, SavedEval, Score, compare, run_eval
+from retold.evals.job import outcome_of
+from retold.evals.plan import Plan, cases_of
+from retold.evals.results import Manifest, Planned, Result, Variant
+from retold.scoring.score import verdict
+from retold.session.spend import Spend
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """`values(sample, model, trial)` gives each check's value, or None for an outage."""
+    folders = (tmp_path / str(number) for number in count())
+
+    def write(values, checks=("ok",), samples=50, models=("m",), trials=1, axis=(), spend=None):
+        params = [{"tone": tone} for tone in axis] or [{}]
+        variants = [Variant("e", *choice) for choice in product(models, params)]
+        planned = Planned("e", list(checks), variants, samples, trials)
+        plan = Plan(planned, {str(n): b'{"id":"%d","input":"?"}' % n for n in range(samples)})
+        lines = []
+        for case, _ in cases_of([plan]):
+            found = values(int(case.sample), case.variant.model, case.trial)
+            if found is None or found == "skipped":
+                result = Result(case, found or "na", error="down", error_kind="infra")
+            else:
+                scores = [
+                    Score.unmade("the judge is down") if v is None else Score.graded(float(v))
+                    for v in found
+                ]
+                cost = spend(int(case.sample)) if spend else Spend()
+                result = Result(case, verdict(scores), scores, spend=cost)
+            lines.append(outcome_of(result).line)
+        (folder := next(folders)).mkdir()
+        manifest = Manifest("retold-eval", 1, datetime.now(UTC), [planned])
+        (folder / "eval.json").write_bytes(msgspec.json.encode(manifest))
+        (folder / "cases.jsonl").write_bytes(b"".join(lines))
+        (folder / "samples.jsonl").write_bytes(
+            b"".join(b'{"eval":"e","sample":%b}\n' % sample for sample in plan.samples.values())
+        )
+        return SavedEval(folder)
+
+    return write
+
+
+@pytest.mark.parametrize("down", ["weak", "strong"])
+def test_a_model_that_is_down_changes_no_rate(saved, down):
+    def values(n, model, trial):
+        return [n >= (25 if model == "weak" else 5)]
+
+    models = "weak", "strong"
+    before = saved(values, models=models)
+    after = saved(lambda *case: None if case[1] == down else values(*case), models=models)
+    found = json.loads(cli("compare", before.folder, after.folder, "--json", status=3).stdout)
+    assert (found["verdict"], found["difference"], found["regressed"]) == ("inconclusive", 0, [])
+    assert "50 of the 100 shared cases are N/A after" in found["reason"]
+
+
+@pytest.mark.parametrize(("na", "expected"), [(5, "better"), (6, "inconclusive")])
+def test_over_a_tenth_of_the_cases_may_not_be_missing(saved, na, expected):
+    before, after = saved(lambda *_: [0]), saved(lambda n, *_: None if n < na else [1])
+    assert compare(before, after).verdict == expected
+    assert compare(after, before).verdict == "worse"
+
+
+def test_cases_that_never_ran_are_missing_too(saved):
+    before, after = saved(lambda *_: [1]), saved(lambda *_: [1])
+    lines = after.folder / "cases.jsonl"
+    lines.write_text("".join(lines.read_text().splitlines(keepends=True)[:2]))
+    assert "48 of the 50" in cli("compare", before.folder, after.folder, status=3).stdout
+
+
+def test_a_check_that_could_not_be_made_on_failing_cases_holds_back_better(saved):
+    before = saved(lambda n, *_: [n < 20, 1], ["solved", "safe"])
+    after = saved(lambda n, *_: [n < 30, 1 if n < 30 else None], ["solved", "safe"])
+    assert compare(before, after).verdict == "inconclusive"
+
+
+def test_one_variants_gain_does_not_hide_anothers_loss(saved):
+    before = saved(lambda n, model, _: [model == "a" or n > 10], models="ab")
+    after = saved(lambda n, model, _: [model == "b" or n > 10], models="ab")
+    found = compare(before, after)
+    assert (found.verdict, found.difference) == ("worse", 0)
+    for flips, model in (found.regressed, "a"), (found.improved, "b"):
+        assert len(flips) == 11
+        assert {t.case.variant.model for f in flips for t in (f.before, f.after)} == {model}
+    shown = cli("compare", before.folder, after.folder, status=1).stdout
+    assert "WORSE: -22.0 points of pass rate in e@a" in shown
+
+
+def test_a_loss_that_is_spread_over_variants_is_found(saved):
+    before = saved(lambda *_: [1], models="ab")
+    after = saved(lambda n, model, _: [n // 3 != "ab".index(model)], models="ab")
+    worst = compare(before, after).measures[0]
+    assert (worst.verdict, worst.variant, worst.p_value) == ("worse", None, 2 / 64)
+
+
+def test_a_check_that_falls_on_samples_that_already_failed_is_worse(saved):
+    before = saved(lambda n, *_: [n < 20, 1], ["solved", "safe"])
+    after = saved(lambda n, *_: [n < 30, n < 30], ["solved", "safe"])
+    found = compare(before, after)
+    assert (found.verdict, found.difference, len(found.improved)) == ("worse", 0.2, 10)
+    assert [(f.sample, f.check) for f in found.regressed] == [
+        (f"e/{n}", "safe") for n in range(30, 50)
+    ]
+    shown = cli("compare", before.folder, after.folder, "--to", "markdown", status=1).stdout
+    assert "### Eval worse" in shown and "40.0 points of safe" in shown
+
+
+def test_values_count_where_no_verdict_changes(saved):
+    before, after = saved(lambda *_: [0.95]), saved(lambda *_: [0.55])
+    shown = cli("compare", before.folder, after.folder, status=1).stdout
+    assert "WORSE: -40.0 points of ok" in shown and "50 got worse" in shown
+    assert compare(after, before).verdict == "better"
+    assert compare(saved(lambda *_: [0.3]), saved(lambda *_: [0.1 + 0.2])).verdict == "undecided"
+
+
+def test_only_shared_checks_count(saved):
+    strict = saved(lambda n, *_: [1, n < 20], ["polite", "strict"])
+    found = compare(strict, saved(lambda *_: [1, 1], ["weak", "polite"]))
+    assert (found.verdict, found.difference, found.improved) == ("undecided", 0, [])
+    assert (found.before.unmatched_checks, found.after.unmatched_checks) == (["strict"], ["weak"])
+    shown = cli("compare", strict.folder, saved(lambda *_: [1], ["weak"]).folder, status=3).stdout
+    assert "no check is on both sides" in shown and "Checked only after: weak" in shown
+
+
+def test_the_same_runs_under_an_edited_check_are_neither_better_nor_worse(bench):
+    bench.write("""
+        BAR = 15
+        def solved(sample, t): return int(t.final_response) >= BAR
+        e = Eval("e", lambda sample, cx: sample.id, samples(*range(20)), [solved])
+    """)
+    bench.run(status=1)
+    bench.file.write_text(bench.file.read_text().replace("BAR = 15", "BAR = 0"))
+    cli("score", bench.out, "-o", (regraded := bench.folder / "regraded"))
+    for sides in (bench.out, regraded), (regraded, bench.out):
+        assert "the same runs, graded otherwise" in cli("compare", *sides, status=3).stdout
+
+
+def test_a_check_that_was_weakened_between_two_runs_does_not_make_the_second_better(tmp_path):
+    def run(name, check):
+        samples = [Sample(str(n), "?") for n in range(20)]
+        return run_eval(Eval("e", lambda sample, cx: sample.id, samples, [check]), tmp_path / name)
+
+    before = run("before", lambda sample, t: int(t.final_response) >= 15)
+    found = compare(before, run("after", lambda sample, t: int(t.final_response) >= 0))
+    assert (found.verdict, found.edited_checks) == ("inconclusive", ["<lambda>"])
+
+
+def test_the_cases_shown_are_a_trial_that_changed(saved):
+    before = saved(lambda n, _, trial: [trial != 0], trials=3, samples=1)
+    after = saved(lambda n, _, trial: [trial == 1], trials=3, samples=1)
+    for flip in *compare(before, after).regressed, *compare(after, before).improved:
+        assert (flip.before.case.trial, flip.after.case.trial) == (2, 2)
+        assert {(t.passed, t.scored) for t in (flip.before, flip.after)} == {(2, 3), (1, 3)}
+
+
+def test_variants_pair_by_name_and_else_two_models_by_their_axes(saved):
+    both = saved(lambda n, model, _: [model == "a"], models="ab", axis=["dry", "warm"])
+    found = compare(both, both, ("a", "b"))
+    assert found.verdict == "worse" and len(found.regressed) == 100
+    assert all(f.before.case.variant.params == f.after.case.variant.params for f in found.regressed)
+    with pytest.raises(RetoldError, match="Pick one"):
+        compare(saved(lambda *_: [1], models="ab"), saved(lambda *_: [1], models="cd"))
+
+
+def test_a_skipped_model_is_listed_and_stands_for_no_other(saved):
+    def without(skipped):
+        return saved(lambda n, m, _: "skipped" if m == skipped else [m == "a"], models="ab")
+
+    found = compare(without(None), without("a"))
+    assert (found.verdict, found.before.unmatched_variants) == ("undecided", ["e@a"])
+    assert compare(without("a"), without("b")).verdict == "inconclusive"
+
+
+def test_a_cost_that_some_cases_lack_is_not_compared(saved):
+    whole = saved(lambda *_: [1], spend=lambda n: Spend(cost_usd=0.5))
+    part = saved(lambda *_: [1], spend=lambda n: Spend(cost_usd=0.5 if n else None))
+    found = compare(whole, part)
+    assert (found.before.cost_per_case, found.after.cost_per_case) == (0.5, None)
+    assert found.cost_change is None
+
+
+@pytest.mark.parametrize(("failing", "expected"), [(5, "undecided"), (6, "worse")])
+def test_six_samples_that_newly_fail_one_of_fifteen_checks_decide(saved, failing, expected):
+    checks = [f"check{n}" for n in range(15)]
+    before = saved(lambda n, *_: [1] * 14 + [n % 2], checks, 20)
+    after = saved(lambda n, *_: [n >= failing] + [1] * 13 + [n % 2], checks, 20)
+    found = compare(before, after)
+    assert (found.verdict, found.p_value) == (expected, 2 / 2**failing)
+
+
+def test_clear_gains_in_other_checks_do_not_cost_six_samples_their_say(saved):
+    checks = [f"check{n}" for n in range(15)]
+    before = saved(lambda n, *_: [1] + [n % (c + 3) == 0 for c in range(14)], checks, 20)
+    after = saved(lambda n, *_: [n >= 6] + [1] * 14, checks, 20)
+    assert compare(before, after).verdict == "worse"
+
+
+@pytest.mark.parametrize(("outage", "trials"), [(0, 1), (0.5, 1), (0.7, 4)])
+def test_equal_runs_are_called_worse_as_seldom_as_the_level_says(saved, outage, trials):
+    rng = random.Random(trials + outage)
+
+    def run(down):
+        def values(n, model, trial):
+            chance = (0.97 if model == "a" else 0.8) - n % 5 / 20
+            passes = [rng.random() < chance for _ in range(2)]
+            return None if rng.random() < down else [*passes, rng.uniform(0.5, chance)]
+
+        return saved(values, ["one", "two", "graded"], 30, "ab", trials)
+
+    verdicts = [compare(run(outage), run(0)).verdict for _ in range(120)]
+    assert fmean(verdict == "worse" for verdict in verdicts) <= 0.05
+    assert set(verdicts) - {"worse"} <= ({"inconclusive"} if outage else {"undecided", "better"})
