@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+from agents import Rollout
 from support import ROOT, cli
 
 distributed = pytest.importorskip("distributed")
@@ -65,3 +66,21 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_a_local_run(bench, c
             for more in ([], ["--cluster", address])
         )
         assert here == there
+
+
+def test_a_cluster_sees_subagents_that_are_kept_in_other_folders(cluster, tmp_path):
+    parent = Rollout()
+    parent.prompt("Go")
+    child = parent.spawn(ms=86_400_000)
+    child.prompt("Help")
+    grandchild = child.spawn()
+    grandchild.turn("Help more", "Helped")
+    path = parent.save(tmp_path)
+    for subagent in child, grandchild:
+        subagent.save(tmp_path, "2026/05/02")
+    check = "-c", "tokens_within(299)", "--json"
+    here, there = (
+        json.loads(cli("score", path, *check, *more, status=1).stdout)
+        for more in ([], ["--cluster", cluster[0]])
+    )
+    assert here == there and here["cases"][0]["problems"] == 0

@@ -77,6 +77,7 @@ def test_a_comparison_shows_both_sides_of_each_change(page, show, tmp_path):
     before, after = evaluated(tmp_path / "old", {"a"}), evaluated(tmp_path / "new", {"b", BAD})
     show(comparison_page(compare(before, after)))
     expect(page.locator(".tiles")).to_contain_text("75% → 50%")
+    expect(page.get_by_role("row", name="support pass rate")).to_contain_text("-25.0")
     expect(page.locator("#rows > h2")).to_have_text(["Regressed", "Improved"])
     verdicts = ["passed", "failed", "passed", "failed", "failed", "passed"]
     expect(page.locator(".case > summary .badge")).to_have_text(verdicts)

@@ -11,7 +11,7 @@ from retold.cli.evals import (
     watching,
     write_report,
 )
-from retold.cli.output import warn, warn_of
+from retold.cli.output import exiting, warn, warn_of
 from retold.cli.playback import ignore_option
 
 if TYPE_CHECKING:
@@ -124,13 +124,12 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
         raise
     for path, to in formats.items():
         write_report(saved, to, path)
-    write_report(saved, "json" if as_json else "text")
     summary = saved.summary
-    if options["max_cost"] is not None:
+    if saved.manifest.stopped:
+        warn(saved.manifest.stopped)
+    elif options["max_cost"] is not None:
         spend = summary.spend + summary.judge_spend
-        if summary.not_run:
-            warn(f"stopped at --max-cost {options['max_cost']:g}")
-        elif spend.unpriced or spend.cost_usd is None:
+        if spend.unpriced or spend.lower_bound or spend.cost_usd is None:
             warn("--max-cost could not be held to: some of the cost is unknown")
     if summary.scored and (recordings := options["record"] or options["playback"]):
         from retold.replaying.recordings import holds_traffic
@@ -140,4 +139,5 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
                 f"{recordings} holds no model traffic. An SDK without `retold.http_client()` "
                 "is not recorded, and stays live under --playback."
             )
-    raise SystemExit(STATUSES[summary.verdict])
+    with exiting(STATUSES[summary.verdict]):
+        write_report(saved, "json" if as_json else "text")

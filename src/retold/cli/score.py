@@ -13,7 +13,16 @@ from retold.cli.evals import (
     write_report,
 )
 from retold.cli.filters import filter_options
-from retold.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, print_json, progress, warn, warn_of
+from retold.cli.output import (
+    BAD_INPUT,
+    FAILED,
+    INCONCLUSIVE,
+    exiting,
+    print_json,
+    progress,
+    warn,
+    warn_of,
+)
 from retold.cli.paths import files_of
 from retold.errors import RetoldError
 
@@ -108,8 +117,9 @@ def _regrade(
     with TemporaryDirectory() as scratch:
         with watching() as watch:
             new = regrade(saved, checks, Path(output or scratch), gate, cluster, watch)
-        write_report(new, "json" if as_json else "text", origin=None if output else saved.folder)
-        raise SystemExit(STATUSES[new.summary.verdict])
+        with exiting(STATUSES[new.summary.verdict]):
+            origin = None if output else saved.folder
+            write_report(new, "json" if as_json else "text", origin=origin)
 
 
 def _score_logs(
@@ -144,19 +154,6 @@ def _score_logs(
 
     counts = Counter[str](result.verdict for result in results)
     summary = {verdict: counts[verdict] for verdict in ("passed", "failed", "na", "skipped")}
-    if as_json:
-        print_json(
-            {"summary": summary, "checks": labels, "cases": [_case(result) for result in results]}
-        )
-    else:
-        _print(results, labels)
-        print(
-            ", ".join(
-                f"{count:,} {name.replace('na', 'n/a')}"
-                for name, count in summary.items()
-                if count or name == "failed"
-            )
-        )
     warn_of(errors)
     warn_of(
         [
@@ -165,9 +162,15 @@ def _score_logs(
             if result.problems
         ]
     )
-    raise SystemExit(
+    with exiting(
         FAILED if counts["failed"] else BAD_INPUT if named else INCONCLUSIVE if counts["na"] else 0
-    )
+    ):
+        if as_json:
+            print_json({"summary": summary, "checks": labels, "cases": list(map(_case, results))})
+        else:
+            _print(results, labels)
+            shown = {name: count for name, count in summary.items() if count or name == "failed"}
+            print(", ".join(f"{n:,} {name.replace('na', 'n/a')}" for name, n in shown.items()))
 
 
 def _case(result: "Graded") -> dict[str, object]:

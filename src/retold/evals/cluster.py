@@ -4,6 +4,7 @@ Dask runs a lost batch again elsewhere. Each batch retries and backs off by itse
 """
 
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -94,14 +95,11 @@ def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator["Engine"]
         each = limits.concurrency // slots
         run_batch = partial(_run_batch, packed, Limits(each, limits.retries))
         # A batch cannot be stopped, so under a budget none holds more than can run at once.
-        sizes = each, _LARGEST_BATCH if limits.max_cost is None else each
+        sizes = each, each if (budget := limits.budget) else _LARGEST_BATCH
 
         def run(tasks: Iterable[Task]) -> Generator[list[Outcome], None, None]:
-            spent = 0.0
-            allowed = takewhile(lambda _: limits.max_cost is None or spent < limits.max_cost, tasks)
-            for outcomes in in_batches(client, run_batch, allowed, slots, sizes):
-                spent += sum(outcome.cost_usd for outcome in outcomes)
-                yield outcomes
+            allowed = takewhile(lambda _: not (budget and budget.stop), tasks)
+            return in_batches(client, run_batch, allowed, slots, sizes)
 
         yield run
 
@@ -116,24 +114,32 @@ def _run_batch(packed: bytes, limits: Limits, tasks: list[Task]) -> list[Outcome
 
 def grade_files_on(address: str, paths: Sequence[Path], given: Checks) -> Iterator[Graded]:
     """Each log is sent with its subagents' files, so the cluster needs none of our disk."""
-    grade_batch = partial(_grade_batch, pack(scorers_of(given), partial(scorers_of, given)))
+    scorers = scorers_of(given)
+    grade_batch = partial(_grade_batch, pack(scorers, partial(scorers_of, given)))
+    named = {printable_path(path): path for path in paths}
     with connected(address) as client:
-        for graded in in_batches(
-            client, grade_batch, map(_log, paths), threads_of(client), (1, 50)
-        ):
-            yield from graded
+        for batch in in_batches(client, grade_batch, map(_log, paths), threads_of(client), (1, 50)):
+            for graded in batch:
+                # What the copy lacked may be here, as the log that a fork goes on from is.
+                doubtful = graded.problems or graded.error
+                yield grade_file(scorers, named[graded.path]) if doubtful else graded
 
 
-_Log = tuple[str, dict[str, bytes]]
-"""A log's name for people, and its files by their paths below its folder, its own first."""
+_Log = tuple[str, dict[str, tuple[bytes, float]]]
+"""A log's name for people, and its files with their times, its own first.
+
+Each has its whole path, since files find each other by the names of the folders above them.
+"""
 
 
 def _log(path: Path) -> _Log:
     files = {}
     for file in (path, *parts_of(path)):
         for near in (file, file.with_suffix(".meta.json")):
+            place = near.parent.resolve() / near.name
             with suppress(OSError):
-                files[near.relative_to(path.parent).as_posix()] = near.read_bytes()
+                content = near.read_bytes(), near.stat().st_mtime
+                files[place.relative_to(place.anchor).as_posix()] = content
     return printable_path(path), files
 
 
@@ -141,10 +147,10 @@ def _grade_batch(packed: bytes, logs: list[_Log]) -> list[Graded]:
     results = []
     for name, files in logs:
         with TemporaryDirectory(prefix="retold-") as folder:
-            for relative, data in files.items():
-                write_private(Path(folder, relative), data)
+            for relative, (data, changed) in files.items():
+                write_private(file := Path(folder, relative), data)
+                # A run's status depends on how long its file has been silent.
+                os.utime(file, (changed, changed))
             copy = Path(folder, next(iter(files), "unreadable"))
-            graded = grade_file(unpack(packed), copy)
-        error = graded.error and graded.error.replace(str(copy), name)
-        results.append(replace(graded, path=name, error=error))
+            results.append(replace(grade_file(unpack(packed), copy), path=name))
     return results

@@ -6,8 +6,9 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
@@ -16,7 +17,9 @@ from msgspec.structs import replace
 
 from retold.errors import RetoldError, Unreadable
 from retold.evals.eval import Context
+from retold.evals.processes import kill_trees
 from retold.formats.source import Source
+from retold.model.events import Gap
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import json_text
@@ -29,6 +32,9 @@ MAX_TEXT = 16 * 2**20
 """Of what a command prints, and of all the files that are kept from one case."""
 _STDERR_KEPT = 2000
 _PAST = "sample.json"
+STDOUT_GAP = Gap(
+    'a Command that is graded by its stdout shows none; give it result="traffic" or "atif"'
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,8 @@ class Command:
         trajectory.unlink(missing_ok=True)
         past = {"earlier": sample.earlier, "recorded_calls": sample.recorded_calls}
         (cx.scratch / _PAST).write_text(json_text(past), "utf-8")
+        if self.result == "stdout":
+            cx.recorder.add(STDOUT_GAP)
         places = {"workdir": str(work), "trajectory": str(trajectory)}
         with self._environment(cx, places) as environment:
             printed, error = self._run(sample, cx, places, environment)
@@ -108,27 +116,26 @@ class Command:
         arguments = [name.sub(lambda m: values[m[1]], str(given)) for given in self.arguments]
         if Path(arguments[0]).name != arguments[0] and Path(arguments[0]).exists():
             arguments[0] = str(Path(arguments[0]).absolute())
-        with ExitStack() as files:
-            # Not pipes, which a process that it left running would hold open.
-            given, out, err = (files.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+        with tempfile.TemporaryFile() as given, _Output() as out, _Output() as err:
             given.write(sample.prompt.encode() if self.stdin else b"")
             given.seek(0)
             try:
-                status = subprocess.call(
+                process = subprocess.Popen(
                     arguments,
                     stdin=given,
-                    stdout=out,
-                    stderr=err,
+                    stdout=out.end,
+                    stderr=err.end,
                     cwd=places["workdir"],
                     env=environment,
                 )
             except (OSError, ValueError) as error:
                 return "", f"cannot start {arguments[0]}: {error}"
-            if out.tell() > MAX_TEXT:
-                return "", f"the command printed over {MAX_TEXT >> 20} MiB"
-            out.seek(0)
-            err.seek(max(0, err.tell() - _STDERR_KEPT))
-            printed, said = (file.read().decode(errors="replace").strip() for file in (out, err))
+            out.read(MAX_TEXT, lambda: kill_trees(process.pid) if process.poll() is None else None)
+            err.read(_STDERR_KEPT)
+            status = process.wait()
+            printed, said = out.text(), err.text()
+        if out.overflowed:
+            return "", f"the command printed over {MAX_TEXT >> 20} MiB"
         return printed, f"{exit_words(status)}: {said}".removesuffix(": ") if status else None
 
     def _kept_files(self, work: Path) -> Iterator[tuple[str, str]]:
@@ -140,6 +147,58 @@ class Command:
                 with suppress(UnicodeDecodeError, OSError):
                     yield plain_text(path.relative_to(work).as_posix()), path.read_bytes().decode()
                     room -= size
+
+
+class _Output:
+    """The last bytes that a command wrote to a pipe.
+
+    A process that it left running would hold the pipe open, so we mark the end ourselves.
+    """
+
+    def __init__(self) -> None:
+        source, self.end = os.pipe()
+        self.overflowed = False
+        self._source = os.fdopen(source, "rb", 0)
+        self._mark, self._kept = os.urandom(16), bytearray()
+        self._ended, self._reading = threading.Event(), False
+
+    def __enter__(self) -> "_Output":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.end)
+        if not self._reading:
+            self._source.close()
+
+    def read(self, limit: int, on_overflow: Callable[[], None] | None = None) -> None:
+        self._reading = True
+        threading.Thread(target=self._drain, args=(limit, on_overflow), daemon=True).start()
+
+    def text(self) -> str:
+        """Once the command has exited."""
+        os.write(self.end, self._mark)
+        self._ended.wait()
+        return self._kept.decode(errors="replace").strip()
+
+    def _drain(self, limit: int, on_overflow: Callable[[], None] | None) -> None:
+        kept, mark = self._kept, self._mark
+        with self._source as source:
+            while chunk := source.read(2**16):
+                kept += chunk
+                if ended := (at := kept.find(mark, -len(chunk) - len(mark))) >= 0:
+                    del kept[at:]
+                if len(kept) > limit:
+                    del kept[:-limit]
+                    if on_overflow and not self.overflowed:
+                        on_overflow()
+                    self.overflowed = True
+                if ended:
+                    break
+            self._ended.set()
+            # A server that it left for its next turn may go on logging, though not without end.
+            room = MAX_TEXT
+            while room > 0 and (chunk := source.read(2**16)):
+                room -= len(chunk)
 
 
 def exit_words(status: int) -> str:

@@ -5,13 +5,16 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from retold.evals.command import STDOUT_GAP, Command
 from retold.evals.eval import Eval
-from retold.evals.record import Record, encoded, spend_in, transcript_of
+from retold.evals.inputs import Uses
+from retold.evals.record import Record, encoded, has_gap, saw_work, spend_in, transcript_of
 from retold.evals.results import NO_SPEND, Case, Result
 from retold.evals.saved import CaseLine, decode_line, decode_record, decode_sample
 from retold.evals.spool import Spool
@@ -63,6 +66,8 @@ class Outcome(Value, frozen=True, array_like=True):
     verdict: str
     cost_usd: float = 0.0
     retry: Retry | None = None
+    uses: Uses | None = None
+    """The files that its worker had not used before."""
 
 
 class Graded(NamedTuple):
@@ -83,7 +88,8 @@ def outcome_of(result: Result, record: bytes = b"{}", retry: Retry | None = None
 
 def _plain_score(score: Score) -> Score:
     reason, scorer = (str(plain(text)) for text in (score.reason, score.scorer))
-    return Score(bool(score.passed), reason, float(score.value), scorer, bool(score.na))
+    flags = score.na, score.verified, score.by_absence
+    return Score(bool(score.passed), reason, float(score.value), scorer, *map(bool, flags))
 
 
 @dataclasses.dataclass
@@ -94,6 +100,8 @@ class Job:
     rebuild: Callable[[], dict[str, Eval]] | None = None
     """Makes the evals again from their file, for a worker that cannot be sent them."""
     recordings: "Recordings | None" = None
+    root: Path = dataclasses.field(default_factory=Path.cwd)
+    """The folder of the evals' file."""
 
     def timeout(self, task: Task) -> float:
         return self.evals[task.case.variant.eval].timeout
@@ -124,7 +132,7 @@ class Job:
         transcript = transcript_of(attempt.record, attempt.session)
         # The subject may have changed its copy of the sample.
         sample = decode_sample(task.sample)
-        result, judged = self._graded(_result(case, transcript), sample, transcript)
+        result, judged = self._graded(_result(case, attempt.record, transcript), sample, transcript)
         if judged:
             record = encoded(spool.lines, attempt.returned_json, judged)
         return Graded(result, record, _retry(transcript, attempt.failure))
@@ -135,10 +143,11 @@ class Job:
             line = decode_line(task.saved)
             result, record = line.result, bytes(line.record)
         elif record:
-            result = _result(task.case, transcript_of(decode_record(record)))
+            finished = decode_record(record)
+            result = _result(task.case, finished, transcript_of(finished))
         else:
             ended = _cut_short(decode_record(encoded(events)).events, task, f"the subject {cause}")
-            result = replace(_result(task.case, transcript_of(ended)), verdict="failed")
+            result = replace(_result(task.case, ended, transcript_of(ended)), verdict="failed")
             return outcome_of(result, _encode(ended))
         return outcome_of(replace(result, **_unscored(f"a scorer {cause}")), record)
 
@@ -150,8 +159,13 @@ class Job:
             return outcome_of(damaged, bytes(line.record))
         if line.result.stale:
             return outcome_of(line.result, bytes(line.record))
-        result, judged = self._graded(line.result, sample, transcript_of(record))
-        changed = judged or record.judged
+        result, changed = replace(line.result, seen=saw_work(record)), bool(record.judged)
+        subject = self.evals[result.case.variant.eval].subject
+        if _shows_only_stdout(subject) and _lacks_gap(record):
+            events = [*record.events[:-1], STDOUT_GAP, *record.events[-1:]]
+            record, changed = replace(record, events=events), True
+        result, judged = self._graded(result, sample, transcript_of(record))
+        changed = changed or bool(judged)
         data = _encode(replace(record, judged=judged)) if changed else bytes(line.record)
         return outcome_of(result, data)
 
@@ -186,7 +200,7 @@ class Job:
         from retold.evals.packing import pack
 
         bare = {name: dataclasses.replace(eval, samples=[]) for name, eval in self.evals.items()}
-        return pickle.dumps((pack(bare, self.rebuild), self.recordings))
+        return pickle.dumps((pack(bare, self.rebuild), self.recordings, self.root))
 
     @classmethod
     def unpacked(cls, packed: bytes) -> "Job":
@@ -194,21 +208,33 @@ class Job:
 
         from retold.evals.packing import unpack
 
-        evals, recordings = pickle.loads(packed)
-        return cls(unpack(evals), recordings=recordings)
+        evals, recordings, root = pickle.loads(packed)
+        return cls(unpack(evals), recordings=recordings, root=root)
 
 
-def _result(case: Case, transcript: Transcript) -> Result:
+def _result(case: Case, record: Record, transcript: Transcript) -> Result:
     """Its figures, before it is graded."""
     return Result(
         case,
         "na",
         error=transcript.error,
-        spend=spend_in(transcript),
+        spend=spend_in(record, transcript),
         duration_ms=transcript.timing.duration_ms if transcript.reports("duration_ms") else None,
-        tool_calls=transcript.tool_calls_count,
+        tool_calls=transcript.tool_calls_count or (None if has_gap(record.events) else 0),
         metrics=transcript.metrics,
+        seen=saw_work(record),
     )
+
+
+def _shows_only_stdout(subject: object) -> bool:
+    return isinstance(subject, Command) and subject.result == "stdout"
+
+
+def _lacks_gap(record: Record) -> bool:
+    """Whether it could be a `Command`'s from 0.1.0, which did not say what it could not show."""
+    returned = record.returned
+    shown = saw_work(replace(record, returned=None)) or (returned and returned.trajectory)
+    return not shown and not has_gap(record.events)
 
 
 def _retry(transcript: Transcript, failure: "Failure | None") -> Retry | None:

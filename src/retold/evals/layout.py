@@ -3,9 +3,10 @@
 from pathlib import Path
 
 MANIFEST, SAMPLES, CASES = "eval.json", "samples.jsonl", "cases.jsonl"
+INPUTS = "inputs.jsonl"
 
 
 def folder_of(path: Path) -> Path | None:
     """The saved eval that this path is, or is one of the files of."""
-    folder = path.parent if path.name in (MANIFEST, SAMPLES, CASES) else path
+    folder = path.parent if path.name in (MANIFEST, SAMPLES, CASES, INPUTS) else path
     return folder if (folder / MANIFEST).is_file() and (folder / CASES).is_file() else None

@@ -2,16 +2,15 @@
 
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from retold.errors import RetoldError
+from retold.evals.inputs import is_own
 
 
 def pack(value: object, rebuild: Callable[[], object] | None) -> bytes:
@@ -42,10 +41,7 @@ def unpack(packed: bytes) -> Any:
 
 
 def _own_modules() -> Iterator[ModuleType]:
-    standard = sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and name == module.__name__ and name.split(".")[0] != "retold":
-            installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-            if not installed and not file.startswith(standard):
-                yield module
+        if isinstance(file, str) and name == module.__name__ and is_own(file):
+            yield module

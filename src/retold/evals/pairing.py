@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from retold.errors import RetoldError
-from retold.evals.results import CaseVerdict, Planned, Result, Variant
+from retold.evals.results import CaseVerdict, Planned, Result, Variant, digests_differ
 from retold.evals.saved import SavedEval
 from retold.scoring.score import verdict
 from retold.session.spend import Spend
@@ -113,8 +113,7 @@ class Pair:
         """Those whose name is the same, and whose code is known not to be."""
         old, new = self.before.planned.check_digests, self.after.planned.check_digests
         for name, a, b in zip(self.checks, self.before.places, self.after.places, strict=True):
-            # Digests compare only under one version of Python, which each starts with.
-            if old and new and old[a] != new[b] and old[a].split()[:1] == new[b].split()[:1]:
+            if old and new and digests_differ(old[a], new[b]):
                 yield name
 
 

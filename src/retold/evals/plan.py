@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from retold.errors import RetoldError
-from retold.evals.digests import check_digests, code_digest
+from retold.evals.digests import check_digests, code_digest, setup_digest
 from retold.evals.eval import Eval
 from retold.evals.results import Case, Planned, Variant
 from retold.evals.saved import MAX_CASES, decode_sample
@@ -106,6 +106,7 @@ def _plan(eval: Eval, only: Sequence[str], tags: Sequence[str], file: Path | Non
         samples_digest=digest.hexdigest(),
         code_digest=code_digest(eval, file),
         check_digests=check_digests(eval),
+        setup_digest=setup_digest(eval),
     )
     return Plan(planned, samples)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from retold.errors import RetoldError
 from retold.evals.command import exit_words
 from retold.evals.job import Job, Outcome, Task
+from retold.evals.processes import kill_trees
 from retold.evals.schedule import Limits, Schedule
 from retold.evals.spool import spooled
 from retold.evals.worker import Worker
@@ -82,8 +83,10 @@ class _Pool:
         return self.outcomes
 
     def close(self) -> None:
+        if self.workers:
+            kill_trees(*(worker.pid for worker in self.workers))
         for worker in self.workers:
-            worker.kill()
+            worker.wait()
             worker.socket.close()
         self.selector.close()
 
@@ -114,7 +117,8 @@ class _Pool:
         """Blame the case that it was running, and put the rest of its batch back."""
         self.workers.remove(worker)
         self.selector.unregister(worker.socket)
-        status = worker.kill()
+        kill_trees(worker.pid)
+        status = worker.wait()
         with worker.socket:
             while self._read(worker):
                 pass

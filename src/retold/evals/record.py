@@ -13,7 +13,7 @@ from retold.evals.results import NO_SPEND, Case
 from retold.formats.transcript import events_of_transcript
 from retold.model import atif
 from retold.model import events as e
-from retold.model.blocks import Text
+from retold.model.blocks import Text, ToolCall
 from retold.model.sample import Sample
 from retold.model.transcript import FlatUsage, Timing, Transcript
 from retold.model.value import Value
@@ -66,7 +66,7 @@ def transcript_of(record: Record, session: Session | None = None) -> Transcript:
     if returned is None:
         return session_transcript(session or fold(record.events))
     recorded = _ending(record.events)
-    if _has_turns(record.events):
+    if _has_turns(record.events) or has_gap(record.events):
         recorded = session_transcript(session or fold(record.events))
     changes = {
         name: value
@@ -106,6 +106,26 @@ def _has_turns(events: list[e.Event]) -> bool:
     return any(type(event) is e.Responded for event in events)
 
 
+def has_gap(events: list[e.Event]) -> bool:
+    return any(
+        type(event) is e.Gap or (type(event) is e.Problem and event.lost) for event in events
+    )
+
+
+def saw_work(record: Record) -> bool:
+    """Whether there is more to go on than an answer, which is recorded as text alone."""
+    return record.returned is not None or any(
+        not event.aside
+        and (_is_request(event) or any(type(block) is ToolCall for block in event.content))
+        for event in record.events
+        if type(event) is e.Responded
+    )
+
+
+def _is_request(event: e.Responded) -> bool:
+    return bool(event.usage or event.response_id or event.stop or event.provider)
+
+
 def _ending(events: list[e.Event]) -> Transcript:
     """What a log with no turns has to tell: how long it took, and how it ended."""
     end = next((event for event in reversed(events) if type(event) is e.RunEnded), None)
@@ -128,8 +148,13 @@ def session_of(record: Record, case: Case, sample: Sample) -> Session:
     returned, events = record.returned, record.events
     if returned is None:
         return fold(events or [e.header(e.Meta(case.key))])
-    if returned.trajectory or not _has_turns(events):
+    if returned.trajectory:
         return fold(_retold(transcript_of(record), case, sample))
+    if not _has_turns(events):
+        gaps = [event for event in events if type(event) is e.Gap]
+        return fold(
+            [*_retold(replace(transcript_of(record), trajectory=None), case, sample), *gaps]
+        )
     session = fold(events)
     if returned.final_response in ("", session_transcript(session).final_response):
         return session
@@ -149,10 +174,13 @@ def _retold(transcript: Transcript, case: Case, sample: Sample) -> Iterator[e.Ev
     yield from events
 
 
-def spend_in(transcript: Transcript) -> Spend:
+def spend_in(record: Record, transcript: Transcript) -> Spend:
     usage, trajectory = transcript.usage, transcript.trajectory
     if usage == FlatUsage() and not transcript.reports("input_tokens"):
-        return NO_SPEND
+        answers = (event for event in record.events if type(event) is e.Responded)
+        # A request that was answered cost something, though nobody said how much.
+        unreported = any(answer.stop or answer.response_id for answer in answers)
+        return Spend(lower_bound=True) if unreported else NO_SPEND
     noted = atif.marker(trajectory.extra) if trajectory else {}
     priced = bool(usage.cost_usd) or transcript.reports("cost_usd")
     totals = trajectory.final_metrics if trajectory else None

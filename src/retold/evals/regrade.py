@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
+from retold.evals.command import Command
 from retold.evals.digests import check_digests
 from retold.evals.eval import Eval
 from retold.evals.job import Job, Task, outcome_of
@@ -20,7 +21,7 @@ from retold.evals.schedule import Limits
 from retold.evals.writer import Writer, writing
 from retold.scoring import checks
 from retold.scoring.logs import Checks
-from retold.scoring.score import label_of
+from retold.scoring.score import Scorer, label_of
 
 
 def regrade(
@@ -89,11 +90,15 @@ def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
     if own and (missing := [name for name in names if name not in own]):
         raise RetoldError(f"the saved eval is {missing[0]}, and the file has only {', '.join(own)}")
     return {
-        name: Eval(name, _not_run, [], [*own[name].scorers, *shared], timeout=own[name].timeout)
-        if own
-        else Eval(name, _not_run, [], shared)
+        name: _with_scorers(own[name], shared) if own else Eval(name, _not_run, [], shared)
         for name in names
     }
+
+
+def _with_scorers(eval: Eval, more: list[Scorer]) -> Eval:
+    """A `Command` stays, not to be run, but as it tells what its cases cannot show."""
+    subject = eval.subject if isinstance(eval.subject, Command) else _not_run
+    return Eval(eval.name, subject, [], [*eval.scorers, *more], timeout=eval.timeout)
 
 
 def _not_run(*arguments: object) -> NoReturn:

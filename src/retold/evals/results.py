@@ -68,11 +68,14 @@ class Result(Value, frozen=True):
     """The subject's. In a result that was read back, that of all its attempts."""
     judge_spend: Spend = NO_SPEND
     duration_ms: int | None = None
-    tool_calls: int = 0
+    tool_calls: int | None = 0
+    """None where none was seen, and none could have been."""
     metrics: dict[str, float] = {}
     attempts: int = 1
     stale: bool = False
     """It is N/A because the recording that it was played from does not fit it."""
+    seen: bool = False
+    """A request, a call or a returned transcript shows what the subject did."""
 
     @property
     def reason(self) -> str:
@@ -111,6 +114,8 @@ class Planned(Value, frozen=True):
     code_digest: str = ""
     check_digests: list[str] = []
     """Of each check's own code, to tell one that was edited from its namesake."""
+    setup_digest: str = ""
+    """Of what else decides its results: its functions' helpers, and its subject's settings."""
 
     @property
     def regraded(self) -> bool:
@@ -121,6 +126,11 @@ class Planned(Value, frozen=True):
         return self.samples * len(self.variants) * self.trials
 
 
+def digests_differ(old: str, new: str) -> bool:
+    """Of compiled code. Each starts with its version of Python, and says nothing under another."""
+    return old != new and old.split()[:1] == new.split()[:1]
+
+
 class Manifest(Value, frozen=True):
     format: Literal["retold-eval"]
     version: int
@@ -129,3 +139,5 @@ class Manifest(Value, frozen=True):
     gate: Gate = Gate()
     file: str | None = None
     """The Python file that defined the evals."""
+    stopped: str | None = None
+    """Why its last run left cases unstarted, where it chose to."""

@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from retold.errors import RetoldError
+from retold.evals.budget import Budget
+from retold.evals.command import Command
 from retold.evals.eval import Eval
+from retold.evals.inputs import Inputs, Uses, own_modules, programs, watching
 from retold.evals.job import Job, Outcome, Task, outcome_of
 from retold.evals.layout import folder_of
 from retold.evals.plan import Plan, cases_of, load_evals, plans_of
 from retold.evals.pool import run_tasks
 from retold.evals.results import VERSION, CaseVerdict, Gate, Manifest, Result
-from retold.evals.saved import SavedEval
+from retold.evals.saved import SavedEval, decode_line
 from retold.evals.schedule import Limits
 from retold.evals.writer import Writer, stamp, writing
 from retold.home import data_folder
@@ -73,13 +76,13 @@ def run_eval(
     if not 0 <= min_pass <= 1 or not max_na >= 0 or concurrency < 1:
         raise RetoldError("min_pass is from 0 to 1, max_na from 0, and concurrency from 1")
     with _recordings(record, playback, ignore, cluster) as recordings:
-        if isinstance(evals, str | os.PathLike):
-            file = Path(evals).expanduser().resolve()
-            listed, keyless = load_evals(file)
-        else:
-            file, keyless, listed = None, None, [evals] if isinstance(evals, Eval) else list(evals)
-        rebuild = partial(_from_file, file, settings) if file else None
-        job = Job(_by_name(listed, settings), rebuild, recordings)
+        file = Path(evals).expanduser().resolve() if isinstance(evals, str | os.PathLike) else None
+        inputs = Inputs(file.parent if file else Path.cwd())
+        with watching(inputs.root) as watch:
+            listed, keyless = _given(evals)
+            rebuild = partial(_from_file, file, settings) if file else None
+            job = Job(_by_name(listed, settings), rebuild, recordings, inputs.root)
+        inputs.add(own_modules() | watch.take() | _programs_of(job.evals.values()))
         plans = plans_of(list(job.evals.values()), _listed(only), _listed(tags), file)
         planned, gate = [plan.planned for plan in plans], Gate(min_pass, max_na)
         manifest = Manifest(
@@ -87,14 +90,29 @@ def run_eval(
         )
         name = file.stem if file else planned[0].name
         folder = Path(output).expanduser() if output else _default_folder(name, resume)
-        limits = Limits(concurrency, retries, max_cost)
+        budget = None if max_cost is None else Budget(max_cost)
         with (
-            engine(job, limits, cluster) as run,
-            writing(folder, manifest, plans, resume) as writer,
+            engine(job, Limits(concurrency, retries, budget), cluster) as run,
+            writing(folder, manifest, plans, resume, inputs) as writer,
         ):
             state = Progress(folder, writer.saved.planned, writer.earlier)
-            save(run(_tasks(plans, state, writer, keyless)), writer, state, progress)
+            save(run(_tasks(plans, state, writer, keyless)), writer, state, progress, budget)
+            if budget and budget.stop and state.verdicts.total() < state.planned:
+                writer.stopped(budget.stop)
     return writer.saved
+
+
+def _given(evals: Eval | Sequence[Eval] | str | os.PathLike[str]) -> tuple[list[Eval], str | None]:
+    if isinstance(evals, str | os.PathLike):
+        return load_evals(Path(evals).expanduser().resolve())
+    return [evals] if isinstance(evals, Eval) else list(evals), None
+
+
+def _programs_of(evals: Iterable[Eval]) -> Uses:
+    """A worker notes them too, but not if it is killed at the time limit."""
+    commands = [eval.subject for eval in evals if isinstance(eval.subject, Command)]
+    lines = [([*map(str, c.arguments)], None, {**os.environ, **c.env}) for c in commands]
+    return {file: "read" for line in lines for file in programs(*line)}
 
 
 @contextmanager
@@ -131,12 +149,15 @@ def save(
     writer: Writer,
     state: Progress,
     progress: Watcher | None,
+    budget: Budget | None = None,
 ) -> None:
     with closing(batches):
         for outcomes in chain([[]], batches):
             writer.append(outcomes)
             for outcome in outcomes:
                 state.cost_usd += outcome.cost_usd
+                if budget:
+                    budget.add(decode_line(outcome.line).result)
                 if outcome.retry:
                     state.retries += 1
                 else:

@@ -7,6 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from retold.evals.budget import Budget
 from retold.evals.job import Outcome, Task
 from retold.model.value import Value
 
@@ -20,7 +21,8 @@ _GIVE_UP_AFTER = 8
 class Limits(Value, frozen=True):
     concurrency: int = 8
     retries: int = 4
-    max_cost: float | None = None
+    budget: Budget | None = None
+    """Whoever takes the outcomes adds them to it."""
 
 
 class Schedule:
@@ -28,7 +30,6 @@ class Schedule:
         self.limits = limits
         self.width: float = limits.concurrency
         """How many may run at once. A rate limit halves it, and each success restores a little."""
-        self.spent = 0.0
         self._fresh: Iterator[Task] = iter(tasks)
         self._ready = deque(islice(self._fresh, 1))
         self._waiting: list[tuple[float, int, Task]] = []
@@ -38,8 +39,8 @@ class Schedule:
     @property
     def finished(self) -> bool:
         """Nothing more will start, unless a case that is running has to be retried."""
-        budget = self.limits.max_cost
-        return not (self._ready or self._waiting) or (budget is not None and self.spent >= budget)
+        budget = self.limits.budget
+        return not (self._ready or self._waiting) or bool(budget and budget.stop)
 
     def take(self, count: int, now: float) -> list[Task]:
         if self.finished or now < self._paused_until:
@@ -49,7 +50,7 @@ class Schedule:
         # In an outage every case would be started, only to join the wait.
         if len(self._waiting) >= 4 * self.limits.concurrency:
             return []
-        if self.limits.max_cost is not None or self.width < self.limits.concurrency:
+        if self.limits.budget or self.width < self.limits.concurrency:
             count = 1
         # One is always kept back, to know whether there are more.
         self._ready.extend(islice(self._fresh, max(0, count + 1 - len(self._ready))))
@@ -61,7 +62,6 @@ class Schedule:
 
     def settle(self, task: Task, outcome: Outcome, now: float) -> Outcome:
         """Take note of how an attempt went. The outcome keeps its `retry` only if it gets one."""
-        self.spent += outcome.cost_usd
         model, retry = task.case.variant.model, outcome.retry
         if retry is None:
             self.width = min(self.limits.concurrency, self.width + 1 / self.width)

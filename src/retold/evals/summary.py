@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from retold.evals import stats
@@ -57,6 +57,9 @@ class VariantSummary(Counts, frozen=True):
     pass_at_k: float | None
     """With k the number of trials: the share of samples with a trial that passed."""
     pass_all_k: float | None
+    """Both are None if a scored sample has fewer than k scored trials."""
+    pass_all: dict[str, float]
+    """pass^k by k, up to the fewest scored trials that a scored sample has."""
     flaky: list[str]
     """The samples that both passed and failed."""
     checks: list[CheckCount]
@@ -85,6 +88,11 @@ def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
         sum(getattr(variant, name) for variant in variants) for name in Counts.__struct_fields__[:6]
     )
     verdict, reason = _verdict(variants, gate, na, passed + failed)
+    if unseen := _unseen(list(tallies.values())):
+        gated = f"; also, {reason}" if verdict != "passed" else ""
+        verdict, reason = "inconclusive", unseen + gated
+    if manifest.stopped and not_run:
+        reason = f"{manifest.stopped}; {reason}"
     if stale:
         # Allowing N/A cases is for outages. These would be N/A at every run.
         verdict = "inconclusive"
@@ -126,6 +134,18 @@ def _verdict(
     )
 
 
+def _unseen(tallies: list["_Tally"]) -> str | None:
+    """A subject whose client is not recorded keeps every prohibition, whatever it does."""
+    seen = {tally.variant.eval for tally in tallies if tally.seen}
+    for tally in tallies:
+        if tally.by_absence and tally.variant.eval not in seen:
+            return (
+                f"{tally.by_absence} passed, but no case of {tally.variant.eval} showed a request "
+                "or a call. Record them, or return a Transcript"
+            )
+    return None
+
+
 def _reaches(counts: Counts, more: int, gate: Gate) -> bool:
     """Had this many more cases passed."""
     return (counts.passed + more) / (counts.scored + more) >= gate.min_pass - 1e-12
@@ -143,6 +163,9 @@ class _Tally:
         self.durations = array("d")
         self.metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.skip_reason: str | None = None
+        self.seen = False
+        self.by_absence: str | None = None
+        """A check that passed because something was not seen."""
 
     def add(self, result: Result) -> None:
         self.verdicts[result.verdict] += 1
@@ -153,6 +176,11 @@ class _Tally:
             self.judge_spend += result.judge_spend
         for counts, score in zip(self.checks, result.scores, strict=False):
             counts[2 if score.na else 0 if score.passed else 1] += 1
+        self.seen = self.seen or result.seen
+        if not self.seen and not self.by_absence:
+            for label, score in zip(self.planned.checks, result.scores, strict=False):
+                if score.by_absence and score.passed:
+                    self.by_absence = self.by_absence or label
         if result.verdict == "skipped":
             self.skip_reason = result.error
         elif result.verdict != "na":
@@ -169,10 +197,12 @@ class _Tally:
         not_run = self.planned.samples * k - sum(self.verdicts.values())
         rate = passed / (passed + failed) if samples else None
         kinds = Counter(zip(self.passes.values(), self.scored.values(), strict=True))
-        some, every = (
-            sum(chance(*kind, k) * n for kind, n in kinds.items()) / samples if samples else None
-            for chance in (stats.pass_at_k, stats.pass_all_k)
-        )
+        fewest = min(self.scored.values(), default=0)
+
+        def mean(chance: Callable[[int, int, int], float], k: int) -> float:
+            return sum(chance(*kind, k) * n for kind, n in kinds.items()) / samples
+
+        pass_all = {str(n): mean(stats.pass_all_k, n) for n in range(1, fewest + 1)}
         return VariantSummary(
             *(passed, failed, na + not_run, skipped, not_run, self.retries),
             pass_rate=rate,
@@ -182,8 +212,9 @@ class _Tally:
             samples=samples,
             trials=k,
             interval=None if rate is None else stats.wilson(rate, samples),
-            pass_at_k=some,
-            pass_all_k=every,
+            pass_at_k=mean(stats.pass_at_k, k) if fewest >= k else None,
+            pass_all_k=pass_all.get(str(k)),
+            pass_all=pass_all,
             flaky=[id for id, count in self.passes.items() if 0 < count < self.scored[id]],
             checks=[
                 CheckCount(label, *counts)

@@ -22,8 +22,11 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
+from retold.evals.inputs import Watch, watching
 from retold.evals.job import Job, Outcome, Task
+from retold.evals.processes import adopt_orphans, kill_trees, reap_orphans
 from retold.evals.spool import Spool
 from retold.parallel import collect_rarely
 
@@ -48,7 +51,7 @@ class Worker:
         self.socket.settimeout(None)
         with theirs:
             self._process = None if FORKS else _spawn(job, theirs, spool)
-            self._pid = self._process.pid if self._process else _fork(job, theirs, spool)
+            self.pid = self._process.pid if self._process else _fork(job, theirs, spool)
         self.tasks: deque[Task] = deque()
         """What it has been sent and not answered. The first is running."""
         self.since = time.monotonic()
@@ -83,27 +86,16 @@ class Worker:
             self.since, self.scoring = time.monotonic(), False
         return answers if data else None
 
-    def kill(self) -> int:
-        """End it and all that it started. Returns its status. Its answers can still be read."""
-        _kill_tree(self._pid)
+    def wait(self) -> int:
+        """Its status, once it has been killed. Its answers can still be read."""
         self.socket.setblocking(False)
         if self._process:
             return self._process.wait()
-        return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 def _frame(data: bytes) -> bytes:
     return len(data).to_bytes(8) + data
-
-
-def _kill_tree(pid: int) -> None:
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True)
-        return
-    # It has no group of its own until it has started.
-    for kill in (os.killpg, os.kill):
-        with suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
 
 
 def _fork(job: Job, channel: socket.socket, spool: Path) -> int:
@@ -172,23 +164,29 @@ def _serve(job: Job, channel: socket.socket, path: Path) -> NoReturn:
     # Collecting what a fork inherited would copy every page of it.
     gc.freeze()
     collect_rarely()
+    adopt_orphans()
     channel.settimeout(None)
     batches = _Batches()
     listener = threading.Thread(target=_listen, args=(channel, batches, path.parent), daemon=True)
     listener.start()
-    with suppress(ConnectionError):
-        _answer(job, channel, batches, Spool(path))
+    with suppress(ConnectionError), watching(job.root, path.parent) as watch:
+        _answer(job, channel, batches, Spool(path), watch)
     listener.join()
     sys.exit(1)
 
 
-def _answer(job: Job, channel: socket.socket, batches: _Batches, spool: Spool) -> None:
+def _answer(
+    job: Job, channel: socket.socket, batches: _Batches, spool: Spool, watch: Watch
+) -> None:
     while True:
+        reap_orphans()
         channel.sendall(_frame(b""))
         batch = batches.get()
         end = time.monotonic() + _LONGEST_BATCH
         for task in batch:
             outcome = job.run(task, spool)
+            if uses := watch.take():
+                outcome = replace(outcome, uses=uses)
             channel.sendall(_frame(_encode(outcome)))
             if outcome.retry or time.monotonic() > end:
                 break
@@ -202,4 +200,4 @@ def _listen(channel: socket.socket, batches: _Batches, scratch: Path) -> None:
                 batches.put(_decode_batch(incoming.read(size)))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-        _kill_tree(os.getpid())
+        kill_trees(os.getpid())

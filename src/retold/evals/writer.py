@@ -11,14 +11,16 @@ from typing import IO
 import msgspec
 
 from retold.errors import RetoldError
+from retold.evals.inputs import Inputs
 from retold.evals.job import Outcome
-from retold.evals.layout import CASES, MANIFEST, SAMPLES, folder_of
+from retold.evals.layout import CASES, INPUTS, MANIFEST, SAMPLES, folder_of
 from retold.evals.plan import Plan
-from retold.evals.results import Manifest, Planned
+from retold.evals.results import Manifest, Planned, digests_differ
 from retold.evals.saved import SampleLine, SavedEval, manifest_in
 from retold.home import write_private
 
 _SYNC_SECONDS = 1.0
+_NAMED = 5
 _CHANGES = {
     "samples_digest": "samples",
     "variants": "models or axes",
@@ -30,7 +32,9 @@ _CHANGES = {
 
 
 class Writer:
-    def __init__(self, folder: Path, file: IO[bytes], earlier: Path | None) -> None:
+    def __init__(
+        self, folder: Path, file: IO[bytes], earlier: Path | None, inputs: Inputs | None
+    ) -> None:
         if file.tell():
             # A line that a crash tore must not swallow the next.
             file.seek(-1, os.SEEK_END)
@@ -40,9 +44,14 @@ class Writer:
         """It is told of each line, so that it need not read them all again at the end."""
         self.earlier = earlier
         """Where the eval that the folder held has been moved to."""
-        self._file, self._synced = file, time.monotonic()
+        self._file, self._synced, self._inputs = file, time.monotonic(), inputs
 
     def append(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            # First, so that no result is ever saved without what it depends on.
+            if outcome.uses and self._inputs and (new := self._inputs.add(outcome.uses)):
+                with (self.saved.folder / INPUTS).open("ab") as file:
+                    file.write(msgspec.json.encode(new) + b"\n")
         self._file.write(b"".join([outcome.line for outcome in outcomes]))
         self._file.flush()
         for outcome in outcomes:
@@ -51,10 +60,18 @@ class Writer:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
 
+    def stopped(self, reason: str) -> None:
+        self.saved.manifest = msgspec.structs.replace(self.saved.manifest, stopped=reason)
+        _write_manifest(self.saved.folder, self.saved.manifest)
+
 
 @contextmanager
 def writing(
-    folder: Path, manifest: Manifest, plans: Sequence[Plan], resume: bool = False
+    folder: Path,
+    manifest: Manifest,
+    plans: Sequence[Plan],
+    resume: bool = False,
+    inputs: Inputs | None = None,
 ) -> Iterator[Writer]:
     """Begin a saved eval or go on with one."""
     from filelock import FileLock, Timeout
@@ -72,14 +89,22 @@ def writing(
         if resume:
             saved = manifest_in(folder)
             _refuse_changes(folder, saved.evals, manifest.evals)
+            if inputs:
+                _refuse_changed_inputs(folder, inputs)
             manifest = msgspec.structs.replace(manifest, created_at=saved.created_at)
         else:
             _begin(folder, plans)
+        if inputs:
+            write_private(folder / INPUTS, msgspec.json.encode(inputs.digests) + b"\n")
         # Last, since it is what makes the folder a saved eval.
-        write_private(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        _write_manifest(folder, manifest)
         with (folder / CASES).open("a+b") as file:
-            yield Writer(folder, file, earlier)
+            yield Writer(folder, file, earlier, inputs)
             os.fsync(file.fileno())
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_private(folder / MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
 def _set_aside(folder: Path) -> Path | None:
@@ -90,7 +115,7 @@ def _set_aside(folder: Path) -> Path | None:
         # A regrade has the time of its original.
         earlier = earlier.with_name(f"{earlier.name}+")
     earlier.mkdir(mode=0o700, parents=True)
-    for name in (MANIFEST, CASES, SAMPLES):
+    for name in (MANIFEST, CASES, SAMPLES, INPUTS):
         with suppress(FileNotFoundError):
             (folder / name).rename(earlier / name)
     return earlier
@@ -102,7 +127,7 @@ def stamp(moment: datetime) -> str:
 
 
 def _begin(folder: Path, plans: Sequence[Plan]) -> None:
-    for name in (MANIFEST, CASES, SAMPLES):
+    for name in (MANIFEST, CASES, SAMPLES, INPUTS):
         if (folder / name).exists():
             raise RetoldError(f"{folder} already holds {name}. Choose another folder.")
     lines, encoder = bytearray(), msgspec.json.Encoder()
@@ -122,7 +147,33 @@ def _refuse_changes(folder: Path, before: list[Planned], now: list[Planned]) -> 
             for old, new in zip(before, now, strict=True)
             for field, what in _CHANGES.items()
             if getattr(old, field) != getattr(new, field)
+        ] or [
+            f"the helpers or settings of {old.name}"
+            for old, new in zip(before, now, strict=True)
+            if digests_differ(old.setup_digest, new.setup_digest)
         ]
+    _refuse(folder, changed)
+
+
+def _refuse_changed_inputs(folder: Path, inputs: Inputs) -> None:
+    """The inputs take over the digests of the results that are kept."""
+    saved = SavedEval(folder)
+    if not any(result.verdict in ("passed", "failed") for result in saved.results()):
+        return
+    if not (folder / INPUTS).exists():
+        return _refuse(folder, inputs.newer_than(saved.manifest.created_at.timestamp()))
+    digests: dict[str, str | None] = {}
+    for line in (folder / INPUTS).read_bytes().splitlines():
+        # A line that a crash tore was for a result that was never saved.
+        with suppress(ValueError):
+            digests |= msgspec.json.decode(line, type=dict[str, str | None])
+    _refuse(folder, inputs.changed(digests))
+    inputs.digests |= digests
+
+
+def _refuse(folder: Path, changed: list[str]) -> None:
+    if len(changed) > _NAMED:
+        changed = [*changed[:_NAMED], f"{len(changed) - _NAMED:,} more"]
     if changed:
         raise RetoldError(
             f"cannot resume {folder}: {' and '.join(changed)} changed since it began. "

@@ -114,17 +114,31 @@ def csv_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
 
 def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
     """N/A is an `error` unless the gate allows it, so that no outage is shown as green."""
-    from xml.sax.saxutils import quoteattr
+    from xml.sax.saxutils import escape, quoteattr
 
-    def tag(name: str, close: str = "", /, **attributes: object) -> str:
-        texts = (_NOT_XML.sub("", inert(masker.text(str(value)))) for value in attributes.values())
-        pairs = (f" {key}={quoteattr(text)}" for key, text in zip(attributes, texts, strict=True))
-        return f"<{name}{''.join(pairs)}{close}>"
+    def shown(value: object) -> str:
+        return _NOT_XML.sub("", inert(masker.text(str(value))))
+
+    def tag(name: str, /, **attributes: object) -> str:
+        given = {key: value for key, value in attributes.items() if value is not None}
+        return f"<{name}{''.join(f' {key}={quoteattr(shown(v))}' for key, v in given.items())}>"
+
+    def remark(kind: str, reason: str) -> str:
+        """Some CI servers show the attribute, and GitLab the text."""
+        text = shown(reason)
+        return f"<{kind} message={quoteattr(text)}>{escape(text)}</{kind}>"
 
     s = saved.summary
     excused = s.verdict != "inconclusive"
     kinds = {"failed": "failure", "skipped": "skipped", "na": "skipped" if excused else "error"}
-    na = s.na - s.not_run + bool(s.not_run)
+    # What is wrong with the run as a whole is a test case of its own.
+    whole = {}
+    if s.not_run:
+        cause = f": {saved.manifest.stopped}" if saved.manifest.stopped else ""
+        whole["not run"] = f"{s.not_run:,} cases were not run{cause}"
+    elif not excused and not s.na:
+        whole["verdict"] = s.reason
+    na = s.na - s.not_run + len(whole)
     totals = {
         "tests": s.scored + s.skipped + na,
         "failures": s.failed,
@@ -135,15 +149,14 @@ def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
     start = tag("testsuites", **totals) + "\n" + tag("testsuite", name=name, **totals)
     yield f'<?xml version="1.0" encoding="utf-8"?>\n{start}\n'.encode()
     for r in saved.results():
-        seconds = (r.duration_ms or 0) / 1000
+        seconds = None if r.duration_ms is None else r.duration_ms / 1000
         text = tag("testcase", classname=r.case.variant.label, name=r.case.key, time=seconds)
         if r.verdict in kinds:
-            message = f"{r.reason}\n{show_command(saved.folder, r.case)}"
-            text += tag(kinds[r.verdict], "/", message=message)
+            text += remark(kinds[r.verdict], f"{r.reason}\n{show_command(saved.folder, r.case)}")
         yield f"{text}</testcase>\n".encode()
-    if s.not_run:
-        unrun = tag(kinds["na"], "/", message=f"{s.not_run:,} cases were not run")
-        yield f"{tag('testcase', classname=name, name='not run')}{unrun}</testcase>\n".encode()
+    for title, reason in whole.items():
+        text = tag("testcase", classname=name, name=title) + remark(kinds["na"], reason)
+        yield f"{text}</testcase>\n".encode()
     yield b"</testsuite>\n</testsuites>\n"
 
 

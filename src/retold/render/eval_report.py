@@ -111,7 +111,7 @@ def _tables(variants: list[VariantSummary]) -> Iterator[Table]:
 
 def _row(v: VariantSummary) -> dict[str, str]:
     """A column that is empty throughout is left out."""
-    repeated, took = v.trials > 1 and v.scored, v.duration_ms
+    repeated, took = v.trials > 1 and v.pass_all_k is not None, v.duration_ms
     cost = v.spend.cost_usd
     partial = v.spend.lower_bound or v.spend.unpriced
     return {
@@ -134,6 +134,8 @@ def _notes(summary: Summary) -> Iterator[str]:
             yield f"Skipped {v.variant.label}: {v.skip_reason}."
         if v.flaky:
             yield f"Flaky in {v.variant.label} ({v.trials} trials each): {some(v.flaky)}."
+        if v.scored and v.pass_all_k is None:
+            yield f"Too few trials of {v.variant.label} were scored for pass@k or pass^k."
         for check in v.checks:
             if check.na and not check.passed + check.failed:
                 yield f"{check.check} gave no score in any case of {v.variant.label}."
