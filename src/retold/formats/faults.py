@@ -1,15 +1,57 @@
-"""Agents log a failed request only as the text that they showed, which names its HTTP status."""
+"""What goes wrong in agents' logs: failed requests, unknown records and absent files."""
 
 import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
-from retold.model.events import Responded
-from retold.providers.failures import classify
+from msgspec.structs import replace
 
+from retold.formats.source import Misfit, Source, not_understood, printable_path
+from retold.model.events import Event, Gap, Problem, Responded
+
+ABSENT = "it is not in the session's folder"
 _STATUS = re.compile(r"\b[45]\d\d\b")
 _TOO_LONG = re.compile(r"context.window|bad_request|Prompt is too long")
+_CAUSES = re.compile(
+    r"(?P<refusal>violate our Usage Policy)"
+    r"|(?P<safety>cyber_policy|flagged as potentially violating)"
+    r"|(?P<max_tokens>max_output_tokens|output token maximum)"
+    r"|(?P<context_window>context.window|Prompt is too long)"
+)
+_CALL = re.compile(
+    r"tool_?use\b|[\w_]_call\b|tool_?calls?\b|functionCall|\b(?:call_id|arguments|args|input)['\"]:",
+    re.IGNORECASE,
+)
 
 
 def failed(id: str, text: str, details: object = "") -> Responded:
+    """Agents log a failed request only as the text that they showed, which names its status."""
+    # Most sessions never need the providers' code, which is slow to import.
+    from retold.providers.failures import classify
+
     told = f"{details} {text}"
     status = 400 if _TOO_LONG.search(told) else int(m[0]) if (m := _STATUS.search(told)) else None
     return Responded(id, error=text, error_kind=classify(status, details)[0])
+
+
+def stop_cause(text: str, details: object = "") -> str | None:
+    """The refusal, safety block or limit that an agent showed as an error."""
+    found = _CAUSES.search(f"{details} {text}")
+    return found.lastgroup if found else None
+
+
+def unknown(record: Any, file: str, line: int | None, among_calls: bool = False) -> Problem:
+    """Such a record is lost if it is where the format keeps calls, or seems to hold one."""
+    problem = not_understood(Misfit(record, ""), None, file, 0)
+    return replace(problem, line=line, lost=among_calls or bool(_CALL.search(str(record))))
+
+
+def refused_link(session: Source, link: Path, placed: bool) -> Iterator[Event]:
+    """Unless a call has `placed` the loss in its run, it may be any run's."""
+    message = (
+        f"{printable_path(link)} is a link that leads out of the session's folder; not followed"
+    )
+    yield session.missing(message, lost=not placed)
+    if not placed:
+        yield Gap("a link that leads out of the session's folder was not followed")

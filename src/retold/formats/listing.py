@@ -1,6 +1,7 @@
 """The files under some folders that may be logs. Paths are bytes here: there can be very many."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ _ENDINGS = tuple(
     kind + packed for kind in (b".jsonl", b".json", b".har") for packed in (b"", b".gz", b".zst")
 )
 _NEVER_LOGS = frozenset({b".git", b".venv", b"node_modules", b"tool-results"})
+_BESIDE_LOGS = re.compile(rb"\.meta\.json(\.|$)|^session_index\.jsonl")
+_SUBAGENT = re.compile(r"/agent-[^/]+$|/chats/[^/]+/[^/]+$")
 
 
 def listing(paths: Iterable[Path]) -> Iterator[bytes]:
@@ -30,6 +33,11 @@ def descendants(path: Path, children: Callable[[Path], dict[str, Path]]) -> list
     return found[1:]
 
 
+def leads_out(path: Path, folder: Path) -> bool:
+    """Whether a link takes this path out of a folder, which may itself be reached through one."""
+    return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def _under(root: bytes, cache: bytes) -> list[bytes]:
     found, folders = [], [root]
     for folder in folders:
@@ -45,13 +53,29 @@ def _under(root: bytes, cache: bytes) -> list[bytes]:
             if entry.is_dir(follow_symlinks=False):
                 if name not in _NEVER_LOGS and entry.path != cache:
                     folders.append(entry.path)
-            elif name.lower().endswith(_ENDINGS) and _may_be_log(entry):
+            elif name.lower().endswith(_ENDINGS) and _may_be_log(entry, root):
                 found.append(entry.path)
     return sorted(found)
 
 
-def _may_be_log(entry: os.DirEntry[bytes]) -> bool:
+def _may_be_log(entry: os.DirEntry[bytes], root: bytes) -> bool:
     """Opening a pipe would wait for ever. A broken link is listed, so that it is reported."""
-    if entry.name.endswith(b".meta.json"):
+    if _BESIDE_LOGS.search(entry.name):
         return False
-    return entry.is_file() or not Path(os.fsdecode(entry.path)).exists()
+    if entry.name.startswith(b"journal.") and b"subagents" in entry.path:
+        return False
+    if not entry.is_symlink():
+        return entry.is_file()
+    link = Path(os.fsdecode(entry.path))
+    if not link.is_file():
+        return not link.exists()
+    # Its session refuses such a subagent, so it must not come back as a session of its own.
+    return not (leads_out(link, Path(os.fsdecode(root))) and _is_subagent(link))
+
+
+def _is_subagent(path: Path) -> bool:
+    from retold.formats.codex.layout import owner
+
+    if path.name.startswith("rollout-"):
+        return owner(path) is not None
+    return bool(_SUBAGENT.search(path.absolute().as_posix()))

@@ -1,13 +1,17 @@
 """Claude Code's session logs, with subagents inline, beside the session or in its folder."""
 
-from collections.abc import Generator, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
 from retold.formats.claude_code import layout
-from retold.formats.claude_code.layout import owner, parts
+from retold.formats.claude_code.layout import attachments, owner, parts
 from retold.formats.claude_code.records import (
     BOOKKEEPING,
     LINES,
@@ -18,17 +22,38 @@ from retold.formats.claude_code.records import (
     Line,
     WireMessage,
     claims,
+    never_ran,
 )
+from retold.formats.claude_code.revisions import Revisions
 from retold.formats.claude_code.thread import Thread
+from retold.formats.faults import ABSENT, refused_link, unknown
 from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
+from retold.model.blocks import ToolCall
 from retold.model.value import moment
 
-__all__ = ["claims", "events", "owner", "parts"]
+__all__ = ["attachments", "claims", "events", "owner", "parts"]
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    return _Reader(source).read()
+    reader = _Reader(source)
+    yield from reader.revisions.applied(list(reader.read()))
+
+
+@dataclass
+class _Task:
+    """A call that starts a subagent or a workflow, for which none has been found yet."""
+
+    call: ToolCall
+    thread: Thread
+    loss: e.Problem
+    """Stands at the call, until it is revised."""
+    refused: bool = False
+
+    @property
+    def prompt(self) -> str:
+        arguments = self.call.arguments
+        return str(arguments.get("prompt") or "") if isinstance(arguments, dict) else ""
 
 
 class _Reader:
@@ -36,29 +61,37 @@ class _Reader:
         self.source = source
         self.meta = e.Meta(layout.stem(source.path), "claude-code", provider="anthropic")
         self.title_rank = 0
-        self.files = {layout.agent_id(path): path for path in parts(source.path)}
-        """The subagent files that have not been read yet."""
-        self.started: set[str] = set()
+        self.revisions = Revisions()
+        self.main = Thread(None, self.revisions)
+        self.main_is_sidechain: bool | None = None
         self.owners: dict[str | None, Thread] = {}
         """The thread of every line so far."""
-        self.sidechains: dict[str, Thread] = {}
-        self.tasks: dict[str, list[str | None]] = {}
-        """Calls that start a subagent, by their prompt, which is all that an inline one has."""
-        self.main_is_sidechain: bool | None = None
+        self.line_ids: dict[Path, set[str | None]] = {}
+        self.files = layout.subagents(source.path)
+        """Logs are taken out as they are read."""
+        self.first_messages: dict[str, Line] = {}
+        self.tasks: dict[str | None, _Task] = {}
+        self.started: dict[str, Thread | None] = {}
+        """None for a subagent that is lost."""
+        self.rebuilt: dict[str, bool] = {}
+        """For each subagent with no file, whether its result has shown that no call is missing."""
+        self.stated_calls: Counter[str] = Counter()
 
     def read(self) -> Iterator[e.Event]:
-        main = Thread(None)
-        lines = self._file(self.source, main)
+        lines = self._file(self.source, self.main)
         first = next(lines, None)
         if type(first) is not e.Header:
             yield e.header(self.meta)
         if first is not None:
             yield first
         yield from lines
-        # These have no result to hang from: compaction calls, warm-ups, agents still at work.
-        for agent in list(self.files):
-            yield from self._subagent(agent or "", None, main)
-        if not main.said and not self.started:
+        yield from self.main.queued()
+        yield from self._unclaimed()
+        for agent, whole in self.rebuilt.items():
+            lacks = "the text between its calls" if whole else "calls and requests"
+            message = f"subagent {agent} was rebuilt without its log, and may lack {lacks}"
+            yield self.source.missing(message, agent, lost=not whole)
+        if not self.main.said and not self.started:
             yield self.source.missing("the file holds no messages")
 
     def _file(self, source: Source, own: Thread) -> Iterator[e.Event]:
@@ -68,18 +101,10 @@ class _Reader:
                 yield replace(_problem(line, source, number), subagent=own.subagent)
                 continue
             if line.type not in TREE:
-                if line.type in TITLES:
-                    yield from self._title(line) if is_main else ()
-                elif line.type not in BOOKKEEPING:
-                    record = Misfit(whole_record(text), "")
-                    yield replace(
-                        not_understood(record, None, source.name, number), subagent=own.subagent
-                    )
-                    if line.uuid and line.parent_uuid in own.nodes:
-                        own.nodes[line.uuid], owners[line.uuid] = own.nodes[line.parent_uuid], own
+                yield from self._outside_tree(line, text, source, number, own)
                 continue
-            if type(line.message) is not WireMessage and line.type in SPOKEN:
-                record = Misfit(whole_record(text), "it has no message")
+            if line.type in SPOKEN and (fault := _fault_in(line)):
+                record = Misfit(whole_record(text), fault)
                 yield replace(_problem(record, source, number), subagent=own.subagent)
                 continue
 
@@ -96,24 +121,57 @@ class _Reader:
             seen_in = owners.get(id)
             if seen_in is thread:
                 continue
-            if (
-                line.message
-                and line.parent_uuid
-                and line.parent_uuid not in owners
-                and thread.nodes
-            ):
+            parent = line.parent_uuid
+            if parent and parent not in owners and thread.nodes and self._is_orphan(line, source):
                 message = "its parent line is not in the file; read in file order"
-                yield e.Problem("repaired", message, source.name, number, subagent=thread.subagent)
+                yield e.Problem(
+                    "missing", message, source.name, number, True, subagent=thread.subagent
+                )
             owners[id] = thread
 
-            if (
-                type(delegation := line.tool_use_result or line.data) is Delegation
-                and delegation.agent_id
-            ):
-                yield from self._subagent(str(delegation.agent_id), _call_of(line), thread)
-            elif line.type == "assistant" and type(line.message) is WireMessage:
-                self._note_tasks(line.message)
-            yield from thread.events(line, text, id, seen_in is not None or bool(line.forked_from))
+            copied = seen_in is not None or bool(line.forked_from)
+            delegation = line.tool_use_result or line.data
+            names_agent = type(delegation) is Delegation and delegation.agent_id
+            if (names_agent or (self.tasks and line.type == "user")) and not copied:
+                yield from self._delegated(line, text, id, thread)
+            yield from thread.events(line, text, id, copied)
+            if thread.delegations or thread.unknown:
+                yield from self._unseen(thread, source, number)
+
+    def _outside_tree(
+        self, line: Line, text: bytes, source: Source, number: int, thread: Thread
+    ) -> Iterator[e.Event]:
+        if line.type in TITLES:
+            yield from self._title(line) if thread is self.main else ()
+        elif line.type == "queue-operation" and thread is self.main:
+            thread.queue.operate(line, f"queued-{number}")
+        elif line.type not in BOOKKEEPING:
+            problem = unknown(
+                whole_record(text), source.name, number, type(line.message) is WireMessage
+            )
+            yield replace(problem, subagent=thread.subagent)
+        if line.uuid and line.parent_uuid in thread.nodes:
+            thread.nodes[line.uuid], self.owners[line.uuid] = thread.nodes[line.parent_uuid], thread
+
+    def _is_orphan(self, child: Line, source: Source) -> bool:
+        """A line is sometimes written after its child, so the whole file is asked."""
+        if child.type in ("progress", "system"):
+            return False  # In whole logs, these can follow progress that was never written.
+        if source.path not in self.line_ids:
+            lines = (line for _, _, line in source.records(LINES) if type(line) is Line)
+            self.line_ids[source.path] = {line.uuid for line in lines}
+        return child.parent_uuid not in self.line_ids[source.path]
+
+    def _unseen(self, thread: Thread, source: Source, number: int | None) -> Iterator[e.Event]:
+        """A response's unknown blocks, and the subagents that it starts, until they are found."""
+        for block in thread.unknown:
+            yield replace(unknown(block, source.name, number, True), subagent=thread.subagent)
+        for call in thread.delegations:
+            message = f"no log was found of the subagents that {call.name} call {call.id} started"
+            loss = source.missing(message, thread.subagent, lost=True)
+            self.tasks[call.id] = _Task(call, thread, loss)
+            yield loss
+        thread.unknown, thread.delegations = [], []
 
     def _header(self, line: Line) -> e.Header:
         """Made at the first line, and again where copied history gives way to the session's own."""
@@ -141,42 +199,153 @@ class _Reader:
             self.meta, self.title_rank = replace(self.meta, title=title), rank
             yield e.header(self.meta)
 
-    def _note_tasks(self, message: WireMessage) -> None:
-        for block in () if isinstance(message.content, str) else message.content:
-            if block.name in ("Task", "Agent") and isinstance(block.input, dict):
-                self.tasks.setdefault(str(block.input.get("prompt")), []).append(block.id)
-
     def _inline(self, line: Line, number: int) -> Generator[e.Event, None, Thread]:
         """The sidechain that this line continues, or a new one."""
-        thread = self.sidechains.get(line.agent_id or "") or self.owners.get(line.parent_uuid)
+        thread = self.started.get(line.agent_id or "") or self.owners.get(line.parent_uuid)
         if thread and thread.subagent is not None:
             return thread
         agent = line.agent_id or line.uuid or f"line-{number}"
-        content = line.message.content if type(line.message) is WireMessage else ""
-        prompt = content if isinstance(content, str) else "".join(b.text or "" for b in content)
-        calls = self.tasks.get(prompt)
-        yield self._start(agent, calls.pop(0) if calls else None, None, line)
-        self.sidechains[agent] = Thread(agent)
-        return self.sidechains[agent]
+        asked = [task for task in self.tasks.values() if _is_task(task.prompt, line)]
+        call = min(asked, key=lambda task: task.refused).call.id if asked else None
+        self._claim(call)
+        return (yield from self._start(agent, call, self.main, line))
+
+    def _delegated(self, line: Line, text: bytes, id: str, thread: Thread) -> Iterator[e.Event]:
+        """Read a subagent where a line first names it, so that its taint arrives in time."""
+        call, delegation = _call_of(line), line.tool_use_result or line.data
+        if type(delegation) is Delegation and delegation.agent_id:
+            agent = str(delegation.agent_id)
+            self._claim(call)
+            if line.type == "progress":
+                yield from self._progress(agent, call, thread, line, text, id)
+            else:
+                yield from self._subagent(agent, call, thread)
+                yield from self._finished(agent, delegation.total_tool_use_count, line, text, id)
+        elif type(delegation) is Delegation and delegation.run_id and call in self.tasks:
+            if (run := str(delegation.run_id)) in self.files.workflows:
+                self._claim(call)
+                yield from self._workflow(run, call, thread)
+            else:
+                del self.tasks[call]
+        elif type(line.message) is WireMessage:
+            for block in line.message.blocks:
+                if (task := self.tasks.get(block.tool_use_id)) and never_ran(block):
+                    task.refused = True
+                    self.revisions.replace(task.loss)
+
+    def _claim(self, call: str | None) -> None:
+        if task := self.tasks.pop(call, None):
+            self.revisions.replace(task.loss)
+
+    def _workflow(self, run: str, call: str | None, thread: Thread) -> Iterator[e.Event]:
+        for agent in layout.agents_of(self.files.workflows[run]):
+            yield from self._subagent(agent, call, thread)
+
+    def _progress(
+        self, agent: str, call: str | None, parent: Thread, line: Line, text: bytes, id: str
+    ) -> Iterator[e.Event]:
+        """Progress lines hold copies of a subagent's calls and results, for want of its file."""
+        if agent not in self.started and agent not in self.files.logs:
+            self.rebuilt[agent] = False
+            yield from self._start(agent, call, parent, line)
+        if agent not in self.rebuilt or not (thread := self.started[agent]):
+            yield from self._subagent(agent, call, parent)
+            return
+        self.rebuilt[agent] = False
+        copy = msgspec.json.encode(whole_record(text)["data"].get("message"))
+        try:
+            held = LINES.decode(copy)
+        except ValueError:
+            return
+        id = held.uuid or f"{id}.held"
+        if id in thread.nodes or _fault_in(held):
+            return
+        held = replace(held, version=line.version, cwd=line.cwd, is_sidechain=True)
+        yield from self._delegated(held, copy, id, thread)
+        yield from thread.events(
+            replace(held, timestamp=held.timestamp or line.timestamp), copy, id, False
+        )
+        yield from self._unseen(thread, self.source, None)
+
+    def _finished(
+        self, agent: str, calls: Any, line: Line, text: bytes, id: str
+    ) -> Iterator[e.Event]:
+        """A result says how many calls the subagent made, which shows whether any is missing."""
+        if type(calls) is not int or not (thread := self.started[agent]):
+            return
+        self.stated_calls[agent] += calls
+        short = thread.calls < self.stated_calls[agent]
+        if agent not in self.rebuilt:
+            if short and thread.waiting:
+                yield self.source.missing(f"the log of subagent {agent} is cut short", agent, True)
+            return
+        result = whole_record(text)["toolUseResult"]
+        try:
+            last = msgspec.convert(result, WireMessage, strict=False)
+        except msgspec.ValidationError:
+            return
+        yield from thread.answer(line, f"{id}.answer", last)
+        self.rebuilt[agent] = not short
+
+    def _unclaimed(self) -> Iterator[e.Event]:
+        """Match the calls and the files that no line has joined, and read what is left over."""
+        logs, notes = self.files.logs, self.files.notes
+        noted = {layout.call_noted(notes[agent]): agent for agent in notes.keys() - self.started}
+        noted.pop(None, None)
+        while self.tasks or logs:
+            if not self.tasks:
+                # Compaction calls and warm-ups have no call. The fold places them by their time.
+                yield from self._subagent(min(logs, key=self._start_time), None, self.main)
+                continue
+            call = min(self.tasks, key=lambda call: (call not in noted, self.tasks[call].refused))
+            task = self.tasks.pop(call)
+            agents = [noted[call]] if call in noted else self._candidates(task, noted.values())
+            if found := [ev for one in agents for ev in self._subagent(one, call, task.thread)]:
+                self.revisions.replace(task.loss, *found)
+        for agent in sorted(notes.keys() - self.started):
+            yield from self._subagent(agent, None, self.main)
+            yield e.Gap(f"the log of subagent {agent} is missing")
+        for link in self.files.outside:
+            yield from refused_link(self.source, link, layout.agent_id(link) in self.started)
+
+    def _candidates(self, task: _Task, spoken_for: Iterable[str]) -> list[str]:
+        """The subagents that a call seems to have started: a workflow's, or one with its prompt."""
+        if task.call.name == "Workflow":
+            runs = map(layout.agents_of, self.files.workflows.values())
+            unread = (agents for agents in runs if self.started.keys().isdisjoint(agents))
+            return [] if task.refused else next(filter(None, unread), [])
+        free = sorted(self.files.logs.keys() - set(spoken_for), key=self._start_time)
+        return [agent for agent in free if _is_task(task.prompt, self._first(agent))][:1]
+
+    def _first(self, agent: str) -> Line:
+        if agent not in self.first_messages:
+            self.first_messages[agent] = layout.first_message(self.files.logs[agent])
+        return self.first_messages[agent]
+
+    def _start_time(self, agent: str) -> tuple[str, str]:
+        return str(self._first(agent).timestamp), agent
 
     def _subagent(self, agent: str, call: str | None, parent: Thread) -> Iterator[e.Event]:
-        """Read a subagent's file where its call is answered, so that its taint arrives in time."""
         if agent in self.started:
+            self.files.logs.pop(agent, None)
             return
-        path: Path | None = self.files.pop(agent, None)
         try:
-            if path is None:
-                raise Unreadable("it is not beside the session")
-            source = Source(path)
-            first = next((line for _, _, line in source.records(LINES) if type(line) is Line), None)
-            yield self._start(agent, call, parent.subagent, first or Line(""))
-            yield from self._file(source, Thread(agent, parent))
+            if agent not in self.files.logs:
+                raise Unreadable(ABSENT)
+            first, source = self._first(agent), Source(self.files.logs.pop(agent))
+            thread = yield from self._start(agent, call, parent, first)
+            yield from self._file(source, thread)
+            if not thread.said:
+                yield source.missing("the file holds no messages", agent, lost=True)
         except (OSError, Unreadable) as error:
-            self.started.add(agent)
-            yield self.source.lost_subagent(agent, error, parent.subagent)
+            where = agent if agent in self.started else parent.subagent
+            self.started[agent] = None
+            yield self.source.lost_subagent(agent, error, where)
 
-    def _start(self, agent: str, call: str | None, parent: str | None, first: Line) -> e.Header:
-        self.started.add(agent)
+    def _start(
+        self, agent: str, call: str | None, parent: Thread, first: Line
+    ) -> Generator[e.Event, None, Thread]:
+        thread = self.started[agent] = Thread(agent, self.revisions, parent)
         meta = e.Meta(
             agent,
             "claude-code",
@@ -184,15 +353,29 @@ class _Reader:
             created_at=moment(first.timestamp),
             workspace=first.cwd,
             provider="anthropic",
-            parent=e.Parent(parent or self.meta.id, call),
+            parent=e.Parent(parent.subagent or self.meta.id, call),
         )
-        return e.header(meta, agent)
+        yield e.header(meta, agent)
+        return thread
+
+
+def _is_task(prompt: str, first: Line) -> bool:
+    """Whether a subagent opens with this prompt, which may be wrapped in lines of other text."""
+    blocks = first.message.blocks if type(first.message) is WireMessage else []
+    text = "\n".join(["", *(block.text.strip() for block in blocks if block.text), ""])
+    return bool(prompt) and f"\n{prompt.strip()}\n" in text
+
+
+def _fault_in(line: Line) -> str | None:
+    if type(line.message) is not WireMessage:
+        return "it has no message"
+    foreign = line.message.parts or line.message.tool_calls
+    return "its message is not in Anthropic's form" if foreign else None
 
 
 def _call_of(line: Line) -> str | None:
-    content = line.message.content if type(line.message) is WireMessage else ""
-    ids = () if isinstance(content, str) else (block.tool_use_id for block in content)
-    return next(filter(None, ids), line.parent_tool_use_id)
+    blocks = line.message.blocks if type(line.message) is WireMessage else []
+    return next((b.tool_use_id for b in blocks if b.tool_use_id), line.parent_tool_use_id)
 
 
 def _problem(found: object, source: Source, number: int) -> e.Problem:
@@ -200,6 +383,6 @@ def _problem(found: object, source: Source, number: int) -> e.Problem:
         assert isinstance(found, e.Problem)
         return found
     kind = found.value.get("type") if isinstance(found.value, dict) else None
-    known = isinstance(kind, str) and kind in TREE
-    problem = not_understood(found, kind if known else None, source.name, number)
-    return replace(problem, lost=kind in SPOKEN)
+    if not isinstance(kind, str) or kind not in TREE:
+        return unknown(found.value, source.name, number)
+    return replace(not_understood(found, kind, source.name, number), lost=kind in SPOKEN)

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from retold.formats.source import LineDecoder, whole_record
+from retold.model.anthropic_usage import AnthropicUsage
 from retold.model.blocks import Block, Media, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from retold.model.usage import Usage
 from retold.model.value import Json
 
 TREE = frozenset({"user", "assistant", "system", "attachment", "progress"})
@@ -20,6 +20,11 @@ BOOKKEEPING = frozenset(
         *("attribution-snapshot", "worktree-state", "task-summary"),
     }
 )
+_SYSTEM = (
+    *("compact_boundary", "microcompact_boundary", "api_error", "turn_duration"),
+    *("stop_hook_summary", "local_command", "informational", "bridge_status", "away_summary"),
+)
+_NO_CALLS = ("redacted_thinking", "compaction", "fallback", "container_upload", "image", "document")
 _DENIALS = (
     "The user doesn't want to proceed with this tool use",
     "The user doesn't want to take this action",
@@ -45,53 +50,34 @@ class WireBlock(Shape):
     is_error: bool | None = None
 
 
-class CacheWrites(Shape):
-    ephemeral_1h_input_tokens: int | None = None
-
-
-class ServerTools(Shape):
-    web_search_requests: int | None = None
-
-
-class WireUsage(Shape):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    cache_creation: CacheWrites | None = None
-    server_tool_use: ServerTools | None = None
-
-    def usage(self, cost: float | None, lower_bound: bool) -> Usage:
-        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
-        return Usage(
-            (self.input_tokens or 0) + read + written,
-            self.output_tokens or 0,
-            read,
-            written,
-            (self.cache_creation and self.cache_creation.ephemeral_1h_input_tokens) or 0,
-            0,
-            (self.server_tool_use and self.server_tool_use.web_search_requests) or 0,
-            cost if cost and cost > 0 else None,
-            lower_bound or self.input_tokens is None or self.output_tokens is None,
-        )
-
-
 class WireMessage(Shape):
     content: str | list[WireBlock] = ""
     id: str | None = None
     model: str | None = None
     stop_reason: str | None = None
-    usage: WireUsage | None = None
+    stop_details: Any = None
+    usage: AnthropicUsage | None = None
+    parts: Any = None
+    tool_calls: Any = None
+    """This and `parts` are where other programs that write such lines keep their calls."""
+
+    @property
+    def blocks(self) -> list[WireBlock]:
+        return [WireBlock("text", self.content)] if isinstance(self.content, str) else self.content
 
 
 class Delegation(Shape, rename="camel"):
     agent_id: Any = None
+    run_id: Any = None
+    total_tool_use_count: Any = None
 
 
 class Attachment(Shape, rename="camel"):
     type: Any = None
     prompt: Any = None
     command_mode: Any = None
+    origin: Any = None
+    is_meta: Any = None
 
 
 class Line(Shape, rename="camel"):
@@ -120,6 +106,10 @@ class Line(Shape, rename="camel"):
     parent_tool_use_id: str | None = msgspec.field(default=None, name="parentToolUseID")
     attachment: Attachment | None = None
     subtype: str | None = None
+    content: Any = None
+    operation: Any = None
+    reason: Any = None
+    origin: Any = None
     error: Any = None
     summary: Any = None
     ai_title: str | None = None
@@ -127,8 +117,14 @@ class Line(Shape, rename="camel"):
 
 
 def claims(record: Json) -> bool:
-    said = record.get("type") in SPOKEN and isinstance(record.get("message"), dict)
-    return said or _is_whole(record)
+    """Qwen Code's lines have the same envelope, so that alone is no mark."""
+    kind, message = record.get("type"), record.get("message")
+    if kind in SPOKEN:
+        keys = message.keys() if isinstance(message, dict) else set()
+        return bool(keys & {"content", "usage"}) and "parts" not in keys
+    if kind == "system" and (record.get("subtype") not in _SYSTEM or "systemPayload" in record):
+        return False
+    return _is_whole(record)
 
 
 def _is_whole(record: Json) -> bool:
@@ -163,6 +159,18 @@ def blocks_of(content: str | list[WireBlock], line: bytes) -> list[Block]:
             # Rare, so it is cheaper to decode this line again than to keep every block whole.
             blocks.append(_rare(whole_record(line)["message"]["content"][len(blocks)]))
     return blocks
+
+
+def unknown_in(blocks: list[Block]) -> list[Any]:
+    """The blocks of a response that retold does not know. Any of them may be a call."""
+    kept = (block.data for block in blocks if type(block) is Opaque)
+    return [data for data in kept if data.get("type") not in _NO_CALLS]
+
+
+def never_ran(result: WireBlock) -> bool:
+    """Whether a call was refused, by a person, a hook or the check of its arguments."""
+    refusals = (*_DENIALS, "<tool_use_error>", "Agent type ", "PreToolUse:")
+    return bool(result.is_error) and _result(result).text.startswith(refusals)
 
 
 def parts_of(content: Any) -> list[Part]:

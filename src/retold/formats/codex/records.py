@@ -1,13 +1,13 @@
 """The shape of Codex CLI's lines, and its items as blocks."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from retold.formats.source import LineDecoder, whole_record
-from retold.model.blocks import Block, Opaque, Status, ToolResult
+from retold.model.blocks import Block, Opaque, Status, Text, ToolResult
 from retold.model.usage import Usage
 from retold.model.value import Json
 from retold.providers.responses.request import NAME, read_item
@@ -16,7 +16,14 @@ from retold.providers.wire import MISSHAPEN, listed
 ENVELOPES = frozenset(
     {"session_meta", "response_item", "event_msg", "turn_context", "compacted"}
     | {"token_usage_record", "world_state"}
+    | {"inter_agent_communication", "inter_agent_communication_metadata"}
 )
+BOOKKEEPING = frozenset(
+    {"session_meta", "world_state", "retained_context", "security_risk_score"}
+    | {"ghost_snapshot", "additional_tools", "configuration_update"}
+    | {"compaction", "compaction_summary", "compaction_trigger", "context_compaction"}
+)
+"""Envelopes and items that hold no message, call or usage."""
 CALLS = frozenset({"function_call", "custom_tool_call", "local_shell_call", "tool_search_call"})
 OUTPUTS = frozenset(
     {"function_call_output", "custom_tool_call_output", "local_shell_call_output"}
@@ -24,6 +31,7 @@ OUTPUTS = frozenset(
 )
 SERVER_CALLS = frozenset({"web_search_call", "image_generation_call"})
 ITEMS = CALLS | OUTPUTS | SERVER_CALLS | {"message", "reasoning"}
+ENDS = ("task_complete", "turn_complete", "turn_aborted")
 
 
 class Shape(msgspec.Struct, gc=False):
@@ -61,6 +69,10 @@ class Completed(Shape):
     id: Any = None
     status: Any = None
     content: Any = None
+    exit_code: Any = None
+    kind: Any = None
+    agent_thread_id: Any = None
+    user_facing_hint: Any = None
 
 
 class Payload(Shape):
@@ -82,6 +94,9 @@ class Payload(Shape):
     tools: Any = None
     namespace: Any = None
     provenance: Any = msgspec.field(default=None, name="internal_chat_message_metadata_passthrough")
+    author: Any = None
+    recipient: Any = None
+    trigger_turn: Any = None
     # Events
     message: Any = None
     turn_id: Any = None
@@ -96,6 +111,13 @@ class Payload(Shape):
     status: Any = None
     result: Any = None
     thread_name: Any = None
+    thread_id: Any = None
+    thread_settings: Any = None
+    event_id: Any = None
+    kind: Any = None
+    agent_thread_id: Any = None
+    new_thread_id: Any = None
+    user_facing_hint: Any = None
     # Usage, compaction and settings
     response_id: str | None = None
     usage: Counts | None = None
@@ -135,6 +157,8 @@ class Opening(Shape):
     base_instructions: Any = None
     forked_from_id: str | None = None
     parent_thread_id: str | None = None
+    agent_path: str | None = None
+    history_mode: Any = None
     history_base: Base | None = None
     subagent_history_start_ordinal: int | None = None
 
@@ -144,6 +168,22 @@ class Opening(Shape):
             case {"subagent": {"thread_spawn": {"parent_thread_id": str(parent)}}}:
                 return parent
         return self.parent_thread_id
+
+    @property
+    def task_name(self) -> str | None:
+        """What the call that started it named it."""
+        match self.source:
+            case {"subagent": {"thread_spawn": {"agent_path": str(path)}}}:
+                return path.rpartition("/")[2]
+        return self.agent_path and self.agent_path.rpartition("/")[2]
+
+    @property
+    def role(self) -> str:
+        """Codex starts subagents of its own, as for a `review`. A call's are `thread_spawn`."""
+        match self.source:
+            case {"subagent": str(role)} | {"subagent": {"other": str(role)}}:
+                return role
+        return "thread_spawn"
 
 
 def claims(record: Json) -> bool:
@@ -199,46 +239,121 @@ _FAILED = re.compile(
     r"|failed (?:in sandbox|to parse function arguments)|apply_patch verification failed"
     r"|Script failed|execution error:|unsupported call:|\w+ failed:"
 )
-_OLD_FAILED = re.compile(r'"metadata":\s*\{\s*"exit_code":\s*-?[1-9][^{}]*\}\s*\}\s*$')
+_OLD_EXIT = re.compile(r'"metadata":\s*\{\s*"exit_code":\s*(-?\d+)[^{}]*\}\s*\}\s*$')
+_SUCCEEDED = re.compile(
+    r"(?:(?:Chunk ID|Wall time)\b.*\n)*(?:Process exited with code|Exit code:) 0\b"
+    r"|Script completed|Success\. Updated the following files|Plan updated"
+    r'|\{\s*"(?:agent_id|task_name|submission_id|previous_status)":|\{.*"timed_out":\s*\w+\s*\}$'
+)
 _DENIED = re.compile(r"(?:exec command |patch )?rejected by user")
 
 
 def result_of(item: Payload, told: Status | None) -> ToolResult:
-    """Outputs have no flag for errors: the text says it, or an event has `told` of it."""
+    """Outputs have no flag for errors: the text may say, or an event may have `told`."""
     output = item.output if item.tools is None else {"tools": item.tools}
     if isinstance(output, dict) and "content" in output:
-        told = told or ("error" if output.get("success") is False else None)
+        told = told or _status(None, None, output.get("success"))
         output = output["content"]
     kind = item.type if item.type == "custom_tool_call_output" else "function_call_output"
     (result,) = read({"type": kind, "call_id": item.call_id, "output": output})
     if not isinstance(result, ToolResult):
         result = ToolResult(item.call_id, [Opaque(NAME, output)])
-    text = result.text
-    status: Status = "ok"
+    status = _status_in(result.text)
+    for other in (told, "ok" if item.tools is not None else None):
+        status = other if other and outranks(other, status) else status
+    return replace(result, status=status)
+
+
+def outranks(told: Status, known: Status) -> bool:
+    """Whether an event says more than is known. Any sign of failure stands."""
+    order = ("unknown", "ok", "error", "denied")
+    return order.index(told) > order.index(known)
+
+
+def _status_in(text: str) -> Status:
     if _DENIED.match(text):
-        status = "denied"
-    elif _FAILED.match(text) or _OLD_FAILED.search(text[-200:]):
-        status = "error"
-    return replace(result, status=told or status)
+        return "denied"
+    if _FAILED.match(text):
+        return "error"
+    if code := _OLD_EXIT.search(text[-200:]):
+        return "ok" if code[1] == "0" else "error"
+    return "ok" if _SUCCEEDED.match(text) else "unknown"
 
 
-def failure_told(event: Payload) -> tuple[str, Status] | None:
-    """The call that an event says did not go well."""
-    call, status = event.call_id, event.status
+def status_told(event: Payload) -> tuple[str, Status] | None:
+    """A call, and how an event says that it went."""
     if event.item:
-        call, status = event.item.id, event.item.status
-    if not isinstance(call, str):
+        call, status = event.item.id, _status(event.item.status, event.item.exit_code, None)
+    else:
+        success = event.success
+        match event.result:
+            case {"Err": _} | {"Ok": {"isError": True}}:
+                success = False
+            case {"Ok": _}:
+                success = True
+        call, status = event.call_id, _status(event.status, event.exit_code, success)
+    return (call, status) if status and isinstance(call, str) else None
+
+
+def _status(word: Any, exit_code: Any, success: Any) -> Status | None:
+    if word == "declined":
+        return "denied"
+    if word == "failed" or exit_code or success is False:
+        return "error"
+    return "ok" if word == "completed" or exit_code == 0 or success else None
+
+
+def spawned(event: Payload) -> tuple[str, str] | None:
+    """The call and the thread, if this event says that the one started the other."""
+    if event.item and event.item.kind == "started":
+        call, thread = event.item.id, event.item.agent_thread_id
+    elif event.kind == "started":
+        call, thread = event.event_id, event.agent_thread_id
+    else:
+        call, thread = event.call_id, event.new_thread_id
+    return (call, thread) if isinstance(call, str) and isinstance(thread, str) else None
+
+
+def review_step(event: Payload) -> Literal["entered", "exited"] | None:
+    kind = event.item.type if event.item else event.type
+    if kind in ("EnteredReviewMode", "entered_review_mode"):
+        return "entered"
+    return "exited" if kind in ("ExitedReviewMode", "exited_review_mode") else None
+
+
+def as_mail(item: Payload, text: str) -> Payload | None:
+    """Early messages between agents were JSON in the text of an assistant's message."""
+    if item.role != "assistant" or not text.startswith('{"author":"/'):
         return None
-    if status == "declined":
-        return call, "denied"
-    match event.result:
-        case {"Err": _} | {"Ok": {"isError": True}}:
-            return call, "error"
-    return (
-        (call, "error") if status == "failed" or event.exit_code or event.success is False else None
-    )
+    try:
+        return msgspec.json.decode(text, type=Payload)
+    except (ValueError, RecursionError):
+        return None
 
 
+_CIPHER = re.compile(r"[\w+/=-]{40,}", re.ASCII)
+
+
+def mail_of(item: Payload) -> list[Block]:
+    """A message between agents. Only OpenAI's own service encrypts what is sent as encrypted."""
+    sealed = [{"type": "encrypted_content", "encrypted_content": item.encrypted_content}]
+    parts = listed(item.content or []) + (sealed if item.encrypted_content else [])
+    blocks = read({"type": "message", "role": "user", "content": parts})
+    for at, block in enumerate(blocks):
+        match block:
+            case Opaque(data={"encrypted_content": str(text)}) if not _CIPHER.fullmatch(text):
+                blocks[at] = Text(text)
+    return blocks
+
+
+CONTEXT = re.compile(
+    r"\s*(?:# (?:Context from my IDE|Files mentioned|Selected text|In app browser)|<[\w-]+context>)"
+    r".*\n## My request(?: for Codex)?:\s*|</?image\b[^<>]*>\s*$",
+    re.DOTALL,
+)
+"""What an editor puts before a prompt, and the tags around a picture."""
+TASK_HEADING = re.compile(r"Message Type: \w+\nTask name: .*\nSender: .*\nPayload:\n")
+_NEVER_TYPED = ("<user_shell_command>", "<subagent_notification>", "<user_action>")
 _INJECTED = re.compile(
     r"\s*(?:<(skill|[^\W_]+_\w+)(?:\s[^<>]*)?>.*</\1>\s*$|<environment_context>|<user_instructions>"
     r"|# AGENTS\.md instructions"
@@ -249,6 +364,8 @@ _INJECTED = re.compile(
 
 def is_injected(item: Payload) -> bool:
     """Whether Codex wrote this message in the person's name."""
+    if text_in(item.content).lstrip().startswith(_NEVER_TYPED):
+        return True
     match item.provenance:
         case {"content_item_kinds": [_, *_] as kinds}:
             return not any(str(kind).startswith("user.") for kind in kinds)

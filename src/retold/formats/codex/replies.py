@@ -60,6 +60,10 @@ class Replies:
         self._open = self._unbilled = None
         yield from self._aside()
 
+    def start_again(self) -> None:
+        """The running total goes back to an earlier one."""
+        self._total, self.continues = None, True
+
     def begin_turn(self) -> None:
         # A resumed file may go on in a version that writes no usage records.
         self._by_record = False

@@ -3,29 +3,49 @@
 Messages are built from items. Events repeat them, and are used for what no item holds.
 """
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from retold.formats.codex import records
 from retold.formats.codex.records import Payload
 from retold.formats.codex.replies import Bill, Replies
-from retold.formats.faults import failed
+from retold.formats.faults import failed, stop_cause
+from retold.formats.prompts import split_context
 from retold.model import events as e
-from retold.model.blocks import Block, Status, Text, text_of
+from retold.model.blocks import Block, Media, Opaque, Status, Text, text_of
 from retold.model.config import Config
+from retold.model.usage import unless_standard
 from retold.model.value import Json
 
 
+class _Likeness(NamedTuple):
+    """What a message is known by when a compaction keeps it."""
+
+    role: str
+    text: str
+    media: int
+    """A hash of all that is not text."""
+
+
 class Thread:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, is_subagent: bool) -> None:
         self.replies = Replies()
         self.inherited = False
         self.said = False
-        self._config = config
-        self._convo: dict[str, tuple[str, str] | None] = {}
-        """The ids now in the context, each with its role and text if it is not the model's."""
+        self.in_review = False
+        self._config, self._is_subagent = config, is_subagent
+        self._convo: dict[str, _Likeness | None] = {}
+        """The ids now in the context, each with its likeness if it is not the model's."""
+        self._tier: str | None = None
+        self._next_tier: str | None = None
+        self._wakes = True
+        """Whether the next message from another agent asks for a turn."""
+        self._reviewed = False
+        """The next reply is a review's findings, which no request of this thread's made."""
+        self._stop_cause: str | None = None
         self._prompts: set[str] = set()
         self._unanswered: str | None = None
         self._in_turn = self._at_work = self._failed = False
@@ -56,24 +76,32 @@ class Thread:
         if kind == "token_count":
             if event.info and (bill := self.replies.count(event.info, self._config.model)):
                 yield from self._flush() if self.replies.early or self._prompt_waits else ()
-                yield from self.replies.counted(id, bill)
+                yield from self.replies.counted(id, self._on_terms(bill))
+        elif step := records.review_step(event):
+            yield from self._review(step == "entered", event, id)
+        elif self.in_review and kind not in records.ENDS:
+            return  # The reviewer's own events are passed on to its parent.
+        elif kind == "thread_settings_applied" and isinstance(event.thread_settings, dict):
+            tier = unless_standard(event.thread_settings.get("service_tier"))
+            self._next_tier = "priority" if tier == "fast" else tier
         elif shown := records.shown(event):
             self._show(id, *shown)
         elif kind in ("task_started", "turn_started"):
             yield from self.settle()
             self.replies.begin_turn()
             self._in_turn, self._at_work, self._failed = True, False, False
-        elif kind in ("task_complete", "turn_complete", "turn_aborted"):
+            self._reviewed = False
+        elif kind in records.ENDS:
             yield from self._end(event, id)
         elif kind == "error":
             yield from self._fail(id, event.message, event.codex_error_info)
         elif kind == "thread_rolled_back":
             yield from self._roll_back(event.num_turns or 0)
-        elif told := records.failure_told(event):
+        elif told := records.status_told(event):
             call, status = told
             if call not in self._returned:
                 self._told[call] = status
-            elif self._returned[call] == "ok":
+            elif records.outranks(status, self._returned[call]):
                 self._returned[call] = status
                 yield e.ResultAmended(call, status)
 
@@ -82,7 +110,23 @@ class Thread:
             bill = Bill(
                 record.usage.usage(), record.response_id, record.model or self._config.model
             )
-            yield from self.replies.record(id, bill)
+            yield from self.replies.record(id, self._on_terms(bill))
+
+    def announce(self, metadata: Payload) -> None:
+        self._wakes = metadata.trigger_turn is not False
+
+    def mail(self, item: Payload, id: str) -> Iterator[e.Event]:
+        """Another agent's message. One from above that starts a subagent's turn is its task."""
+        wakes, self._wakes = self._wakes and item.trigger_turn is not False, True
+        named = isinstance(item.author, str) and isinstance(item.recipient, str)
+        from_above = not named or item.recipient.startswith(f"{item.author}/")
+        blocks = records.mail_of(item)
+        yield from self._flush()
+        if self._is_subagent and from_above and wakes and not (self._in_turn and self._at_work):
+            yield from self._prompt(id, blocks, records.TASK_HEADING)
+        else:
+            self.replies.close()
+            yield self._say(id, blocks, "user", "harness")
 
     def context(self, turn: Payload) -> Iterator[e.Event]:
         self.replies.close()
@@ -108,28 +152,42 @@ class Thread:
         items = record.replacement_history
         if items is None:
             items = [{"type": "message", "role": "user", "content": summary}]
-        earlier = {said: known for known, said in self._convo.items() if said}
+        kept = list(map(_replacement, items))
         old, self._convo = self._convo, {}
         inserts = []
-        for at, item in enumerate(items):
-            role, blocks = _replacement(item)
-            said = (role, text_of(blocks))
-            if known := earlier.pop(said, None):
+        for at, ((role, blocks), known) in enumerate(zip(kept, _originals(kept, old), strict=True)):
+            name = known or f"{id}.{at}"
+            if known:
                 inserts.append(e.Insert(at, known))
+            elif self.inherited:
+                # A rewrite's own messages would count as this session's.
+                yield self._say(name, blocks, role, "harness")
+                inserts.append(e.Insert(at, name))
             else:
-                is_summary = at == len(items) - 1 or (summary and said[1] == summary)
+                is_summary = at == len(kept) - 1 or (summary and text_of(blocks) == summary)
                 origin: e.Origin = "summary" if is_summary else "harness"
-                inserts.append(e.Insert(at, f"{id}.{at}", blocks, role, origin))
-            self._convo[inserts[-1].id] = said
-        if not self.inherited:
+                inserts.append(e.Insert(at, name, blocks, role, origin))
+            self._convo[name] = _likeness(role, blocks)
+        if old or not self.inherited:
             yield e.Rewritten("summarising", back_to="", insert=inserts)
+
+    @property
+    def last_message(self) -> str:
+        return next(reversed(self._convo), "")
+
+    def revert(self, last: str | None) -> Iterator[e.Event]:
+        """Go on in a new file, from just after this message if that is known."""
+        yield from self.settle()
+        self.replies.start_again()
+        self._in_turn = self._at_work = self.in_review = False
+        if last is None or last == self.last_message:
             return
-        # A rewrite's messages would count as this session's own.
-        if old:
-            yield e.Rewritten("summarising", back_to="")
-        self._convo = {}
-        for at, (role, blocks) in enumerate(map(_replacement, items)):
-            yield self._say(f"{id}.{at}", blocks, role, "harness")
+        if last in self._convo or not last:
+            while self.last_message != last:
+                self._convo.popitem()
+        else:
+            self._convo = {last: None}
+        yield e.Rewritten("truncating", back_to=last)
 
     def settle(self) -> Iterator[e.Event]:
         yield from self._flush()
@@ -151,6 +209,15 @@ class Thread:
         self, item: Payload, id: str, next_shown: tuple[str, str] | None
     ) -> Iterator[e.Event]:
         role, text, blocks = item.role, records.text_in(item.content), records.blocks_of(item, id)
+        if mail := records.as_mail(item, text):
+            yield from self.mail(mail, id)
+            return
+        if role == "assistant" and self._reviewed:
+            self._reviewed = False
+            if not self._claim(role, text):
+                self._unmatched.append((True, role, text))
+            yield self._say(id, blocks, "assistant", "model")
+            return
         typed = role == "user" and (not records.is_injected(item) or next_shown == (role, text))
         if not typed and role != "assistant":
             self.replies.close()
@@ -168,21 +235,54 @@ class Thread:
 
     def _respond(self, id: str, blocks: list[Block]) -> e.Responded:
         self._latest = response = self.replies.add(id, blocks)
-        self._unanswered, self._at_work, self.said = None, True, True
+        self._begin_work()
+        self._unanswered, self.said = None, True
         if blocks:
             self._convo[response.id] = None
         return response
 
-    def _prompt(self, id: str, blocks: list[Block]) -> Iterator[e.Event]:
+    def _prompt(
+        self, id: str, blocks: list[Block], context: re.Pattern[str] = records.CONTEXT
+    ) -> Iterator[e.Event]:
         yield from self.replies.settle()
         steering = self._in_turn and self._at_work
         self._prompts.add(id)
-        self._at_work, self._latest = True, None
+        self._at_work, self._latest, self._reviewed = steering, None, False
+        self._begin_work()
         self._unanswered = None if steering else id
-        yield replace(self._say(id, blocks, "user", "person"), steering=steering)
+        typed, added = split_context(blocks, context)
+        said = self._say(id, blocks, "user", "person")
+        if not (added and text_of(typed)):
+            yield replace(said, steering=steering)
+            return
+        yield replace(said, content=typed, steering=steering)
+        yield self._say(f"{id}.context", added, "user", "harness")
+
+    def _begin_work(self) -> None:
+        """New settings hold from the next turn on."""
+        if not self._at_work:
+            self._tier = self._next_tier
+        self._at_work = True
+
+    def _on_terms(self, bill: Bill) -> Bill:
+        """With what its price depends on, which the counts themselves do not say."""
+        tier = self._tier if self._at_work else self._next_tier
+        host = None if self._config.provider == "openai" else self._config.provider
+        if tier is None and host is None:
+            return bill
+        return bill._replace(usage=replace(bill.usage, tier=tier, host=host))
+
+    def _review(self, entered: bool, event: Payload, id: str) -> Iterator[e.Event]:
+        """A review is a run, whose work is all a subagent's."""
+        self.in_review, self._reviewed = entered, not entered
+        if entered:
+            yield from self.settle()
+            hint = (event.item or event).user_facing_hint
+            self._at_work = False
+            yield from self._prompt(id, [Text(hint if isinstance(hint, str) else "/review")])
 
     def _say(self, id: str, blocks: list[Block], role: e.Role, origin: e.Origin) -> e.Said:
-        self._convo[id], self.said = (role, text_of(blocks)), True
+        self._convo[id], self.said = _likeness(role, blocks), True
         return e.Said(id, blocks, role, origin, self._standing)
 
     def _show(self, id: str, role: str, text: str) -> None:
@@ -221,13 +321,18 @@ class Thread:
             case {"message": message} | str(message) if not self._failed:
                 yield from self._fail(id, message, event.error)
         if self._at_work and not self.inherited:
-            yield e.RunEnded(stop_cause="interrupted" if event.type == "turn_aborted" else None)
-        self._in_turn = self._at_work = False
+            yield (
+                _aborted(event.reason)
+                if event.type == "turn_aborted"
+                else e.RunEnded(stop_cause=self._stop_cause)
+            )
+        self._in_turn = self._at_work = self.in_review = False
+        self._stop_cause = None
 
     def _fail(self, id: str, message: Any, details: Any) -> Iterator[e.Event]:
         if self._at_work or self._shown:
             yield from self.settle()
-            self._failed = True
+            self._failed, self._stop_cause = True, stop_cause(str(message), details)
             yield failed(id, str(message), details or "")
 
     def _roll_back(self, turns: int) -> Iterator[e.Event]:
@@ -239,6 +344,41 @@ class Thread:
             for id in dropped:
                 del self._convo[id]
             yield e.Rewritten("truncating", drop=dropped)
+
+
+def _aborted(reason: Any) -> e.RunEnded:
+    if reason in (None, "interrupted", "replaced"):
+        return e.RunEnded("stopped", stop_cause="interrupted")
+    return e.RunEnded("interrupted", f"Codex ended the turn: {reason}")
+
+
+def _likeness(role: str, blocks: list[Block]) -> _Likeness:
+    others = [
+        (block.data, block.uri) if type(block) is Media else repr(block.data)
+        for block in blocks
+        if isinstance(block, Media | Opaque)
+    ]
+    return _Likeness(role, text_of(blocks), hash(tuple(others)) if others else 0)
+
+
+def _originals(
+    kept: list[tuple[e.Role, list[Block]]], convo: dict[str, _Likeness | None]
+) -> list[str | None]:
+    """For each message that a compaction keeps, the latest one in the convo that it copies."""
+    earlier: dict[tuple[str, str], list[tuple[str, int]]] = {}
+    for id, like in reversed(convo.items()):
+        if like:
+            earlier.setdefault(like[:2], []).append((id, like.media))
+    found: list[str | None] = []
+    for role, blocks in reversed(kept):
+        like = _likeness(role, blocks)
+        alike = earlier.get(like[:2], [])
+        # Some compactions keep a message's text without its pictures.
+        same = [one for one in alike if one[1] == like.media] or ([] if like.media else alike)
+        found.append(same[0][0] if same else None)
+        if same:
+            alike.remove(same[0])
+    return found[::-1]
 
 
 def _replacement(item: Json) -> tuple[e.Role, list[Block]]:

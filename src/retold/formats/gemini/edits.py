@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from retold.formats.faults import unknown
 from retold.formats.gemini.records import KINDS, LINES, Head, Message, Patch, claims
 from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model.events import Problem
@@ -65,10 +66,13 @@ class Edits:
         ids = list(self.live)
         self._reshape(ids[: ids.index(id)] if id in self.live else [], rewound=True)
 
-    def patch(self, patch: Patch) -> None:
+    def patch(self, patch: Patch, file: str, line: int) -> None:
         for update in (patch, *patch.updates):
             if update.id in self.messages:
                 self._merge(update)
+            elif update.id:
+                message = f"message {update.id} is updated, but is not in the log"
+                self.steps.append(Problem("missing", message, file, line, lost=True))
         removed = set(patch.remove_ids)
         # Those that a new order leaves out come before it.
         order = dict.fromkeys(id for id in patch.order_ids or () if id in self.live)
@@ -77,10 +81,12 @@ class Edits:
         if ids == list(self.live):
             return
         # Compression first appends its summary and copies of the messages that it keeps.
-        added = (self.messages[id] if isinstance(id, str) else None for id in reversed(self.steps))
+        steps = (step for step in reversed(self.steps) if not isinstance(step, Problem))
+        added = (self.messages[id] if isinstance(id, str) else None for id in steps)
         latest = [m for m in takewhile(lambda m: m and not m.tokens, added) if m]
         if summary := summary_in(latest[::-1]):
-            del self.steps[self.steps.index(summary) :]
+            at = self.steps.index(summary)
+            self.steps[at:] = [step for step in self.steps[at:] if isinstance(step, Problem)]
         self._reshape(ids)
 
     def _reshape(self, ids: list[str], rewound: bool = False) -> None:
@@ -122,7 +128,7 @@ def edits_of(source: Source) -> Edits:
         elif line.rewind_to is not None:
             edits.rewind(line.rewind_to)
         elif line.patch:
-            edits.patch(line.patch)
+            edits.patch(line.patch, source.name, number)
         elif line.id and line.type in KINDS:
             edits.put(line)
         elif line.session_id:
@@ -148,9 +154,10 @@ def _take_document(edits: Edits, document: dict[str, object], file: str, line: i
 
 
 def _misfit(found: Misfit, file: str, line: int | None) -> Problem:
-    known = claims(found.value)
-    problem = not_understood(found, "Gemini CLI" if known else None, file, 0)
-    return replace(problem, line=line, lost=known)
+    if claims(found.value):
+        return replace(not_understood(found, "Gemini CLI", file, 0), line=line, lost=True)
+    is_message = isinstance(found.value, dict) and "type" in found.value
+    return unknown(found.value, file, line, is_message)
 
 
 def is_summary(message: Message) -> bool:

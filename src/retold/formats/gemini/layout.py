@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from retold.errors import Unreadable
-from retold.formats.listing import descendants
+from retold.formats.listing import descendants, leads_out
 from retold.formats.source import Source
 
 _ID = re.compile(rb'"sessionId":\s*"([\w-]+)"')
@@ -25,10 +25,25 @@ def parts(path: Path) -> list[Path]:
 
 
 def children(path: Path) -> dict[str, Path]:
+    """By id."""
+    chats, files = _files(path)
+    return {id_of(file): file for file in files if not leads_out(file, chats) and file.is_file()}
+
+
+def links_out(path: Path) -> list[Path]:
+    """What would be its subagents' files, but for a link that leads out of `chats`."""
+    chats, files = _files(path)
+    return [file for file in files if leads_out(file, chats)]
+
+
+def id_of(subagent: Path) -> str:
+    return subagent.name.partition(".")[0]
+
+
+def _files(path: Path) -> tuple[Path, list[Path]]:
     path = path.absolute()
     chats = path.parent.parent if path.parent.parent.name == "chats" else path.parent
     with contextlib.suppress(OSError, EOFError, Unreadable), Source(path).open() as file:
-        if id := _ID.search(file.read(1024)):
-            files = sorted((chats / id[1].decode()).glob("*.json*"))
-            return {file.name.partition(".")[0]: file for file in files}
-    return {}
+        if (id := _ID.search(file.read(1024))) and (folder := chats / id[1].decode()).is_dir():
+            return chats, [folder] if leads_out(folder, chats) else sorted(folder.glob("*.json*"))
+    return chats, []

@@ -7,7 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.formats.source import LineDecoder
-from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
+from retold.model.blocks import Block, Media, Opaque, Reasoning, Status, Text, ToolCall, ToolResult
+from retold.model.stops import cause_of
 from retold.model.usage import Usage
 from retold.providers.gemini.request import NAME, read_part
 from retold.providers.wire import MISSHAPEN, listed
@@ -15,6 +16,31 @@ from retold.providers.wire import MISSHAPEN, listed
 KINDS = ("user", "gemini", "info", "error", "warning")
 _HEAD = {"sessionId", "startTime", "lastUpdated", "kind", "summary", "messages"}
 _DENIED = re.compile(r"User (?:denied|did not allow)|denied by policy", re.IGNORECASE)
+_SHELL = "run_shell_command"
+_KILLED = re.compile(r"(?:<untrusted_context>\s*)?Command was (?:automatically )?cancelled")
+_TRAILER = re.compile(
+    r"(?:^|\n)(?:Exit Code: -?[1-9]\d*|Signal: (?!\(none\)|0\b)\w+)"
+    r"(?:\n(?:Signal|Error|Background PIDs|Process Group PGID): .*)*"
+    r"\s*(?:</untrusted_context>\s*)?$"
+)
+"""The last lines of a failed command's result, which is logged as a success."""
+_NOTICES = {
+    "truncated due to token limits": "MAX_TOKENS",
+    "due to safety reasons": "SAFETY",
+    "due to recitation policy": "RECITATION",
+    "due to forbidden terms": "BLOCKLIST",
+    "due to prohibited content": "PROHIBITED_CONTENT",
+    "due to sensitive personally identifiable": "SPII",
+    "due to image safety": "IMAGE_SAFETY",
+    "due to prohibited image content": "IMAGE_PROHIBITED_CONTENT",
+    "due to malformed function call": "MALFORMED_FUNCTION_CALL",
+    "due to unexpected tool call": "UNEXPECTED_TOOL_CALL",
+}
+_LIMITS = {
+    "reached the maximum number of turns": "max_turns",
+    "A potential loop was detected": "loop",
+    "might exceed the remaining context window": "context_window",
+}
 
 
 class Shape(msgspec.Struct, gc=False, rename="camel"):
@@ -103,8 +129,9 @@ def claims(record: Any) -> bool:
     if len(record) == 1:
         return not record.keys().isdisjoint(("$set", "$rewindTo", "$patch"))
     if "sessionId" in record:
-        said = (m for m in listed(record.get("messages")) if isinstance(m, dict))
-        return (
+        said = [m for m in listed(record.get("messages")) if isinstance(m, dict)]
+        # Early Qwen Code wrote the same document, with replies under its own name.
+        return all(message.get("type") != "qwen" for message in said) and (
             "projectHash" in record
             or ("startTime" in record and record.keys() <= _HEAD)
             or any(message.get("type") in KINDS for message in said)
@@ -148,8 +175,35 @@ def result_of(call: Call) -> ToolResult | None:
     if beside:
         content = [Text(result.content)] if isinstance(result.content, str) else result.content
         result = replace(result, content=[*content, *beside] if own else beside)
-    failed = result.status == "ok" and call.status in ("error", "cancelled")
-    return replace(result, status="error") if failed else result
+    return with_status(result, call.name, call.status)
+
+
+def with_status(result: ToolResult, tool: str | None, logged: str | None) -> ToolResult:
+    """A response itself says only if it is an error. That it went well is its call's to say."""
+    if result.status in ("error", "denied"):
+        return result
+    status: Status = "ok" if logged == "success" else "unknown"
+    if logged in ("error", "cancelled") or (tool == _SHELL and _command_failed(result.text)):
+        status = "error"
+    return replace(result, status=status)
+
+
+def _command_failed(text: str) -> bool:
+    return bool(_KILLED.match(text) or _TRAILER.search(text[-1000:]))
+
+
+def stop_in(notice: str) -> tuple[str | None, str | None]:
+    """Why a notice says that the run was cut short: Gemini's word for it, if any, and the cause."""
+    word = next((word for words, word in _NOTICES.items() if words in notice[:200]), None)
+    limit = next((cause for words, cause in _LIMITS.items() if words in notice[:200]), None)
+    return word, cause_of(word) or limit
+
+
+def unknown_in(blocks: list[Block]) -> list[Any]:
+    """The parts of a reply that retold does not know. Any of them may be a call."""
+    kept = (block.data for block in blocks if type(block) is Opaque)
+    harmless = {"thought", "thoughtSignature", "text"}
+    return [part for part in kept if isinstance(part, dict) and not part.keys() <= harmless]
 
 
 def _block(part: Any) -> Block | None:
