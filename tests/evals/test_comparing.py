@@ -86,6 +86,12 @@ def test_a_check_that_could_not_be_made_on_failing_cases_holds_back_better(saved
     assert compare(before, after).verdict == "inconclusive"
 
 
+def test_a_judge_that_is_down_does_not_leave_only_the_failures_to_compare(saved):
+    before = saved(lambda n, *_: [n % 2, 1], ["solved", "judge"])
+    after = saved(lambda n, *_: [1 - n % 2, None], ["solved", "judge"])
+    assert compare(before, after).verdict == "inconclusive"
+
+
 def test_one_variants_gain_does_not_hide_anothers_loss(saved):
     before = saved(lambda n, model, _: [model == "a" or n > 10], models="ab")
     after = saved(lambda n, model, _: [model == "b" or n > 10], models="ab")

@@ -73,6 +73,16 @@ def test_a_damaged_sample_costs_only_its_own_transcripts(page, show, tmp_path):
     expect(page.locator(".case p.problems")).to_have_count(2)
 
 
+def test_a_comparison_sums_up_each_side_by_the_check_that_changed(page, show, tmp_path):
+    def run(answer):
+        checks = [s.contains("shipped"), s.contains("please")]
+        return run_eval(Eval("e", lambda *_: answer, [Sample("a", "?")], checks), tmp_path / answer)
+
+    show(comparison_page(compare(run("please"), run("go"))))
+    expect(page.locator(".pair h3")).to_have_text("e/a contains('please'): 1/1 → 0/1")
+    expect(page.locator(".case > summary .badge")).to_have_text(["passed", "failed"])
+
+
 def test_a_comparison_shows_both_sides_of_each_change(page, show, tmp_path):
     before, after = evaluated(tmp_path / "old", {"a"}), evaluated(tmp_path / "new", {"b", BAD})
     show(comparison_page(compare(before, after)))

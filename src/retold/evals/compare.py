@@ -184,8 +184,11 @@ def compare(
 
 
 def _figures(case: Graded) -> tuple[float | None, ...]:
-    """Its value by each check, and last by the pass rate."""
-    return *case.values, {"passed": 1.0, "failed": 0.0}.get(case.verdict)
+    """Its value by each check, and last by the pass rate.
+
+    With a judge down a case can only fail or be N/A, so such failures would bias the rate.
+    """
+    return *case.values, float(case.verdict == "passed") if case.whole else None
 
 
 def _columns(pair: Pair) -> dict[str | None, _Column]:
@@ -398,10 +401,10 @@ def _side(
     scored: list[str] = []
     for pair, half in zip(pairs, own, strict=True):
         for id in pair.sample_ids() if pair.checks else ():
-            if cases := [both[side] for both in pair.cases(id) if all(map(_scored, both))]:
+            if cases := [both[side] for both in pair.cases(id) if both[0].whole and both[1].whole]:
                 used += cases
                 paired.add(pair.sample_name(id))
-        ids = (id for id, trials in half.samples.items() if any(map(_scored, trials.values())))
+        ids = (id for id, trials in half.samples.items() if any(c.whole for c in trials.values()))
         scored += map(pair.sample_name, ids if pair.checks else ())
     spends = [case.spend for case in used if case.spend != NO_SPEND]
     spend = sum(spends, NO_SPEND)
@@ -421,10 +424,6 @@ def _side(
         max((h.planned.trials - p.trials for p, h in zip(pairs, own, strict=True)), default=0),
         spend.cost_usd / len(used) if known and spend.cost_usd is not None else None,
     )
-
-
-def _scored(case: Graded) -> bool:
-    return case.verdict in ("passed", "failed")
 
 
 def _edited_samples(pair: Pair) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from retold.errors import RetoldError
-from retold.evals.results import CaseVerdict, Planned, Result, Variant, digests_differ
+from retold.evals.results import CaseVerdict, Result, Variant, digests_differ
 from retold.evals.saved import SavedEval
 from retold.scoring.score import verdict
 from retold.session.spend import Spend
@@ -35,7 +35,7 @@ class Half:
     def __init__(self, saved: SavedEval, variant: Variant) -> None:
         self.saved, self.variant = saved, variant
         self.planned = next(p for p in saved.manifest.evals if p.name == variant.eval)
-        self.checks = _named(self.planned)
+        self.checks = places_of(self.planned.checks)
         self.places: list[int] = []
         """Where the shared checks are among a result's scores."""
         self.samples: defaultdict[str, Trials] = defaultdict(dict)
@@ -180,10 +180,10 @@ def _run(halves: list[Half]) -> list[Half]:
     return [half for half in halves if half.variant in ran]
 
 
-def _named(planned: Planned) -> dict[str, int]:
+def places_of(checks: list[str]) -> dict[str, int]:
     """The place of each check by its label, which is numbered from its second use on."""
     uses, places = Counter[str](), {}
-    for place, label in enumerate(planned.checks):
+    for place, label in enumerate(checks):
         uses[label] += 1
         places[label if uses[label] == 1 else f"{label} #{uses[label]}"] = place
     return places

@@ -38,7 +38,7 @@ def headline(c: Comparison) -> str:
     m = c.measures[0]
     several = len(c.after.variants) > 1
     where = f" in {m.variant}" if m.variant and several else ""
-    low, high = map(points, m.interval)
+    low, high = (f"{end * 100:+.1f}" for end in m.interval)
     return (
         f"{c.verdict}: {points(m.difference)} points of {m.check or 'pass rate'}{where} "
         f"({c.level:.0%} interval {low} to {high}; {p_value(m)}; "

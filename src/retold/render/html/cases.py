@@ -10,7 +10,7 @@ from retold.render.html.page import byline
 from retold.render.html.rows import badge, rows
 from retold.render.html.session import problems
 from retold.render.html.values import fields
-from retold.scoring.score import Score
+from retold.scoring.score import Score, verdict
 from retold.session.fold import fold
 from retold.session.masking import masked
 
@@ -34,12 +34,18 @@ class Cases:
     def note(self) -> str:
         return f"{words.plural(self.masker.count, 'secret')} masked"
 
-    def draw(self, saved: SavedEval, result: Result, id: str, side: str = "") -> Html:
+    def draw(
+        self, saved: SavedEval, result: Result, id: str, side: str = "", by: Score | None = None
+    ) -> Html:
+        """`by` is the one score to sum it up with, in place of its verdict."""
         shown = self.masker.value(result)
+        status, gist = shown.verdict, shown.reason
+        if by:
+            status, gist = verdict([by]), shown.scores[result.scores.index(by)].reason
         summary = (
-            badge(shown.verdict),
+            badge(status),
             el("b", f"{side} {shown.case.key}".strip()),
-            el("span.gist", words.one_line(shown.reason, 200)),
+            el("span.gist", words.one_line(gist, 200)),
         )
         scores = zip(self.masker.value(saved.checks(result.case)), shown.scores, strict=False)
         lines = [_score(check, score) for check, score in scores]
@@ -51,7 +57,7 @@ class Cases:
             self._record(saved, result.case, id),
         )
         details = fold_out("line.case", summary, body)
-        html = el("div.entry", details, id=id, data_status=shown.verdict)
+        html = el("div.entry", details, id=id, data_status=status)
         self._count, self._bytes = self._count + 1, self._bytes + len(html)
         return html
 
@@ -67,10 +73,9 @@ class Cases:
 
 
 def _score(check: str, score: Score) -> list[Html | str]:
-    verdict = "na" if score.na else "passed" if score.passed else "failed"
     return [
         el("code", check),
-        badge(verdict),
+        badge(verdict([score])),
         "" if score.na else f"{score.value:.3g}",
         score.reason,
     ]

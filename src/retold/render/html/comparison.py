@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from retold.evals.compare import Comparison, Flip, Side
+from retold.evals.pairing import places_of
 from retold.evals.saved import SavedEval
 from retold.render import words
 from retold.render.eval_words import (
@@ -98,7 +99,12 @@ def _changed(comparison: Comparison, cases: Cases) -> Iterator[Child]:
         yield el("h3", cases.masker.text(name), el("small", cases.masker.text(change)))
         for side, saved, trials in ("before", old, flip.before), ("after", new, flip.after):
             (result,) = saved.results([trials.case.number])
-            yield cases.draw(saved, result, f"{side}-{result.case.number}", f"{side.title()}:")
+            by = (
+                result.scores[places_of(saved.checks(result.case))[flip.check]]
+                if flip.check
+                else None
+            )
+            yield cases.draw(saved, result, f"{side}-{result.case.number}", f"{side.title()}:", by)
 
     for title, group in ("Regressed", comparison.regressed), ("Improved", comparison.improved):
         shown = [el("section.pair", pair(flip)) for flip in group if not cases.full]
