@@ -1,6 +1,7 @@
 """A resume keeps results only while all that they depend on is as it was."""
 
 import os
+import py_compile
 import shutil
 import time
 
@@ -32,6 +33,7 @@ def begun(bench, body, top=""):
     }
     for name, text in files.items():
         (bench.folder / name).write_text(text)
+    py_compile.compile(bench.folder / "words.py")
     bench.write(AGENT.format(top=top, body=body))
     bench.run("--retries", 0, status=3)
 
@@ -41,6 +43,12 @@ def begun(bench, body, top=""):
     [
         ("import words", "return words.ANSWER", "words.py"),
         ("", "import words; return words.ANSWER", "words.py"),
+        (
+            "import importlib.util as u; WORDS = Path(__file__).with_name('words.py')",
+            "spec = u.spec_from_file_location('w', WORDS); w = u.module_from_spec(spec); "
+            "spec.loader.exec_module(w); return w.ANSWER",
+            "words.py",
+        ),
         ("TEXT = Path(__file__).with_name('prompt.txt').read_text()", "return TEXT", "prompt.txt"),
         ("", "return (here / 'prompt.txt').read_text()", "prompt.txt"),
         ("", "return Command([sys.executable, here / 'run.py'])(sample, cx)", "run.py"),

@@ -86,7 +86,7 @@ class Side(Value, frozen=True):
     unmatched_trials: int
     """How many of each sample's trials the other side did not plan."""
     cost_per_case: float | None
-    """None unless the whole cost of every case is known."""
+    """None unless every case has a price. It is a lower bound if the spend is."""
 
 
 class Comparison(Value, frozen=True):
@@ -408,7 +408,7 @@ def _side(
         scored += map(pair.sample_name, ids if pair.checks else ())
     spends = [case.spend for case in used if case.spend != NO_SPEND]
     spend = sum(spends, NO_SPEND)
-    known = len(spends) == len(used) and not spend.unpriced and not spend.lower_bound
+    known = all(case.spend.cost_usd is not None for case in used) and not spend.unpriced
     durations = [case.duration_ms for case in used if case.duration_ms is not None]
     return Side(
         str(saved.folder),

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from hashlib import file_digest
 from importlib.machinery import PathFinder
+from importlib.util import source_from_cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
@@ -30,7 +31,7 @@ _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _NO_INPUT = re.compile(
     r"^/(proc|sys|dev)/|__pycache__"
     # Putting a key right is what many a resume comes after.
-    r"|(?i:\.env|[\\/_.-](keys?|tokens?|secrets?|credentials?)(\.(json|txt|toml|ya?ml))?$)"
+    r"|(?i:\.env(rc|\.[\w.]+)?$|[\\/_.-](keys?|tokens?|secrets?|credentials?)(\.(json|txt|toml|ya?ml))?$)"
 )
 _SCRIPTS = frozenset({".py", ".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl"})
 _PATH = re.compile(r"[^\s'\"=;|&<>()]*[./\\][^\s'\";|&<>()]+")
@@ -70,6 +71,9 @@ class Watch:
         if not isinstance(given, str | bytes | os.PathLike):
             return
         file = str(Path(os.fsdecode(given)).absolute())
+        if file.endswith(".pyc"):
+            # A module that raises, or is loaded by its path, never shows among the modules.
+            file = source_from_cache(file)
         while frame and _is_standard(frame.f_code.co_filename):
             frame = frame.f_back
         caller = frame.f_code.co_filename if frame else _RETOLD

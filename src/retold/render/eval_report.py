@@ -21,6 +21,7 @@ from retold.render.eval_words import (
     left_out,
     measure_rows,
     percent,
+    roughly,
     show_command,
     some,
 )
@@ -156,7 +157,7 @@ def comparison_report(c: Comparison) -> Report:
             some(side.variants, 3),
             percent(side.pass_rate),
             f"{side.na:,}",
-            cost_per_case(side.cost_per_case),
+            cost_per_case(side),
             "unknown" if side.mean_duration_ms is None else words.duration(side.mean_duration_ms),
         ]
         for name, side in sides.items()
@@ -171,7 +172,7 @@ def comparison_report(c: Comparison) -> Report:
     if c.cost_change and (before := c.before.cost_per_case):
         way = "more" if c.cost_change > 0 else "less"
         amount = words.dollars(abs(c.cost_change))
-        notes.append(f"A case costs {amount} {way} ({c.cost_change / before:+.0%}).")
+        notes.append(f"A case costs {roughly(c)}{amount} {way} ({c.cost_change / before:+.0%}).")
     notes += [f"{caption}: {some(names)}." for caption, names in left_out(c) if names]
     tables = [
         Table(["", "Sample", "Measure", "Before", "After", "Reason"], flips),

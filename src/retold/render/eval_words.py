@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from retold.evals.compare import Comparison, Flip, Measure
+from retold.evals.compare import Comparison, Flip, Measure, Side
 from retold.evals.results import Case
 from retold.evals.summary import Counts, VariantSummary
 from retold.render.words import dollars, plural
@@ -96,8 +96,15 @@ def left_out(c: Comparison) -> Iterator[tuple[str, list[str]]]:
     yield "Paired, though the check was edited", c.edited_checks
 
 
-def cost_per_case(cost: float | None) -> str:
-    return "unknown" if cost is None else dollars(cost)
+def cost_per_case(side: Side) -> str:
+    if side.cost_per_case is None:
+        return "unknown"
+    return ("≥ " if side.spend.lower_bound else "") + dollars(side.cost_per_case)
+
+
+def roughly(c: Comparison) -> str:
+    """What goes before the change in cost."""
+    return "about " if c.before.spend.lower_bound or c.after.spend.lower_bound else ""
 
 
 def some(names: Iterable[str], limit: int = 10) -> str:

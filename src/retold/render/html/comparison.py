@@ -14,6 +14,7 @@ from retold.render.eval_words import (
     left_out,
     measure_rows,
     percent,
+    roughly,
 )
 from retold.render.html.cases import Cases
 from retold.render.html.chart import error_bar
@@ -55,7 +56,8 @@ def _difference(c: Comparison) -> Child:
         return None
     cost = "unknown"
     if c.cost_change is not None:
-        cost = ("\u2212" if c.cost_change < 0 else "+") + words.dollars(abs(c.cost_change))
+        sign = "\u2212" if c.cost_change < 0 else "+"
+        cost = roughly(c) + sign + words.dollars(abs(c.cost_change))
     figures = [
         ("Pass rate", f"{percent(c.before.pass_rate)} → {percent(c.after.pass_rate)}", ""),
         ("Regressed", f"{len(c.regressed):,}", ""),
@@ -85,7 +87,7 @@ def _side(side: Side) -> list[str]:
         percent(side.pass_rate),
         f"{side.cases:,}",
         f"{side.na:,}",
-        cost_per_case(side.cost_per_case),
+        cost_per_case(side),
         "unknown" if ms is None else words.duration(ms),
     ]
 
