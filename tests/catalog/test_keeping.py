@@ -72,7 +72,7 @@ def test_a_log_that_compresses_past_the_readers_limit_still_opens(tmp_path, monk
         monkeypatch.setattr(module, "MAX_LINE", 2**20)
     chat = Chat()
     chat.records += [chat.user("x" * 50_000)] * 100
-    (kept,) = keeping.archive([chat.save(tmp_path)], tmp_path / "kept")
+    ((kept,),) = keeping.archive([chat.save(tmp_path)], tmp_path / "kept")
     assert kept.stored < kept.size / 900
     assert len(retold.read(next(tmp_path.rglob("*.zst"))).history) == 1
 

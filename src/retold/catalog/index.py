@@ -71,10 +71,16 @@ class Index:
         # The subagents of a session that cannot be read count by themselves.
         logs |= {log.path: log for log in self._read(_not_in(logs, loose), with_text, progress)}
         parts = {file for log in logs.values() for file, _ in log.files[1:]}
+        # Whatever is asked about, the index keeps no text of a log that has been deleted.
+        paths_held = self.store.execute("SELECT path FROM logs").fetchall()
+        gone = [
+            (path,)
+            for (path,) in paths_held
+            if path not in listed and (path in known or stamp_of(path) is None)
+        ]
         with self.store:
-            for table in ("logs", "requests", "texts"):
-                if gone := [(path,) for path in known if path not in listed]:
-                    self.store.executemany(f"DELETE FROM {table} WHERE path = ?", gone)
+            for table in ("logs", "requests", "texts") if gone else ():
+                self.store.executemany(f"DELETE FROM {table} WHERE path = ?", gone)
             return [self._repriced(log) for path, log in logs.items() if path not in parts]
 
     def stored(self, root: bytes = b"") -> list[Log]:
@@ -122,6 +128,8 @@ class Index:
                 store.execute("REPLACE INTO requests VALUES (?, ?)", (log.path, reading.requests))
                 if reading.text:
                     store.execute("REPLACE INTO texts VALUES (?, ?, ?)", (log.path, *reading.text))
+                else:
+                    store.execute("DELETE FROM texts WHERE path = ?", (log.path,))
 
     def _priced(self, log: Log, requests: list[Request]) -> Log:
         undated = log.entry.started if type(log.entry) is Entry else 0

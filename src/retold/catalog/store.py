@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _SCHEMA = """
 PRAGMA synchronous = OFF;
+PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS logs (path BLOB PRIMARY KEY, log BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS requests (path BLOB PRIMARY KEY, requests BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS texts (path BLOB PRIMARY KEY, text BLOB NOT NULL, places BLOB NOT NULL);

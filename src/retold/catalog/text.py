@@ -71,7 +71,9 @@ def _messages(
     session: Session,
 ) -> Iterator[tuple[int | None, str | None, Message, dict[str | None, str]]]:
     """Each with the number of the run that it is part of, which for a subagent is its caller's."""
-    numbers: dict[str | None, int] = {run.id: n for n, run in enumerate(session.runs, 1)}
+    numbers: dict[str | None, int] = {
+        run.id: n for n, run in enumerate(session.runs, session.first_run)
+    }
     callers = {id(span): numbers[run.id] for run in session.runs for span in run.tree()}
     for span in session.tree():
         tools: dict[str | None, str] = {}

@@ -34,10 +34,9 @@ def archive(paths: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     from retold.render.words import plural
 
     folder = (output or archive_folder()).expanduser()
-    files = keeping.files_to_keep([*map(path_of, paths)] or agent_folders(), folder)
-    kept = sorted(
-        progress(keeping.archive(files, folder), len(files), "Archiving"), key=lambda k: k.path
-    )
+    sessions = keeping.sessions_to_keep([*map(path_of, paths)] or agent_folders(), folder)
+    done = progress(keeping.archive(sessions, folder), len(sessions), "Archiving")
+    kept = sorted({one.path: one for files in done for one in files}.values(), key=lambda k: k.path)
     counts = Counter[str](one.outcome for one in kept)
     if as_json:
         summary = {outcome: counts[outcome] for outcome in _OUTCOMES}

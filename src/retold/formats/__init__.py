@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from itertools import islice
@@ -123,10 +124,8 @@ def _recognise(source: Source) -> Format:
     if start.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise Unrecognised(f"{source.name}: the file is UTF-16. Save it as UTF-8.")
 
-    # A document spread over many lines is recognised by its first: no record is only a bracket.
     text = start.decode("utf-8-sig", errors="replace").lstrip()
-    spread = text.partition("\n")[0].strip() in ("{", "[")
-    records = () if spread and isinstance(source.document, dict) else source.records(_ANY_LINE)
+    records = () if _is_one_object(source, text) else source.records(_ANY_LINE)
     values = 0
     for _, _, record in islice(records, _LINES_TO_TRY):
         if isinstance(record, dict):
@@ -148,6 +147,19 @@ def _recognise(source: Source) -> Format:
     what = "a binary file" if "\0" in text or "\ufffd" in text[:-1] else "not in a known format"
     names = ", ".join(format.name for format in FORMATS)
     raise Unrecognised(f"{source.name}: {what}. retold reads these: {names}.")
+
+
+def _is_one_object(source: Source, start: str) -> bool:
+    """Whether the file is one object over many lines. Then no line of it is a record."""
+    first, newline, _ = start.partition("\n")
+    if first.strip() in ("{", "["):
+        return isinstance(source.document, dict)
+    if not first.startswith("{") or (newline and first.rstrip().endswith("}")):
+        return False
+    with suppress(Unreadable, EOFError):
+        is_open = next(source.lines()).rstrip().endswith((b"[", b"{", b","))
+        return is_open and isinstance(source.document, dict)
+    return False
 
 
 def _line_format(record: Json) -> Format | None:
@@ -204,6 +216,12 @@ def parts_of(path: Path) -> list[Path]:
     if not path.is_file():
         return []
     return [part for format in _with_parts(path) for part in format.module.parts(path)]
+
+
+def attachments_of(path: Path) -> list[Path]:
+    """The files that belong to this file's session and are no logs, such as long tool outputs."""
+    modules = (format.module for format in _with_parts(path))
+    return [file for m in modules if hasattr(m, "attachments") for file in m.attachments(path)]
 
 
 def _with_parts(path: Path) -> list[Format]:

@@ -3,9 +3,41 @@
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
 from typing import IO, Any
 
 from retold.errors import Unreadable
+
+_STEP = 4096
+"""Bytes of zstd to unfold at once. They can become 128 MiB, and no more."""
+
+
+class _Zstd:
+    """The library's own reader takes data that is cut short for the whole."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._pieces = self._unfolded(file)
+        self._piece = io.BytesIO()
+
+    def readinto1(self, buffer: Any) -> int:
+        while not (count := self._piece.readinto(buffer)):
+            if (piece := next(self._pieces, None)) is None:
+                return 0
+            self._piece = io.BytesIO(piece)
+        return count
+
+    def _unfolded(self, file: IO[bytes]) -> Iterator[bytes]:
+        import zstandard
+
+        decompressor, data = zstandard.ZstdDecompressor(), b""
+        while data := data or file.read(_STEP):
+            frame = decompressor.decompressobj()
+            yield frame.decompress(data)
+            while not frame.eof:
+                if not (data := file.read(_STEP)):
+                    raise EOFError("it ends too soon")
+                yield frame.decompress(data)
+            data = frame.unused_data
 
 
 def decompressed(file: IO[bytes], magic: bytes, limit: int, name: str) -> IO[bytes]:
@@ -16,7 +48,7 @@ def decompressed(file: IO[bytes], magic: bytes, limit: int, name: str) -> IO[byt
     else:
         import zstandard
 
-        stream = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+        stream = _Zstd(file)
         errors = (zstandard.ZstdError,)
 
     class Bounded(io.RawIOBase):

@@ -7,13 +7,13 @@ has grown, so nobody who records ever waits for the disk.
 import os
 import threading
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from retold.errors import RetoldError
 from retold.formats.log import line_of, lines_of, lock_path
 from retold.formats.source import MAX_LINE
-from retold.home import write_private
+from retold.home import sync_folder, write_private
 from retold.model.events import Event, RunEnded
 
 SYNC_SECONDS = 1.0
@@ -42,7 +42,8 @@ class Writer:
         self._fd: int | None = None
         self._syncer = _syncer
         self._torn = self._new = False
-        self._failure: OSError | None = None
+        self._size = 0
+        self._failure: Unwritable | None = None
         self._syncing = threading.Lock()
         self._held = ExitStack()
         lock = FileLock(lock_path(path), mode=0o600, thread_local=False)
@@ -63,10 +64,8 @@ class Writer:
             raise Busy(f"{self.path}: this log is the parent process's. Record to another file.")
         if len(line) > MAX_LINE:
             raise Unwritable(f"{self.path}: one event may be at most {MAX_LINE >> 20} MiB")
+        self._raise_failure()
         try:
-            if failure := self._failure:
-                self._failure = None
-                raise failure
             if self._fd is None:
                 self._open(line)
             else:
@@ -81,21 +80,34 @@ class Writer:
             try:
                 if self._fd is not None:
                     os.fsync(self._fd)
+                    self._check_kept(self._fd)
                 if self._new:
                     self._new = False
-                    _sync_folder(self._real.parent)
+                    sync_folder(self._real.parent)
             except OSError as error:
                 # Some file systems say only now that they are full. The next write passes it on.
-                self._failure = error
+                self._failure = self._unwritable(error)
 
     def close(self) -> None:
         """Wait until all is on the disk, and free the lock."""
         self.sync()
         with self._syncing, self._held:
             self._fd = None
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
         if failure := self._failure:
             self._failure = None
-            raise self._unwritable(failure)
+            raise failure
+
+    def _check_kept(self, fd: int) -> None:
+        """Writing to a file that was deleted, replaced or emptied succeeds, and keeps nothing."""
+        written, status = self._size, os.fstat(fd)
+        if status.st_nlink == 0 or status.st_size < written:
+            self._failure = Unwritable(
+                f"{self.path}: the log was deleted, replaced or cut while it was being written, "
+                "so the run is not on disk. The recorder's `session` still has it, to export."
+            )
 
     def _open(self, line: bytes) -> None:
         new = not self._real.exists()
@@ -106,7 +118,7 @@ class Writer:
             if new:
                 opened.callback(target.unlink, missing_ok=True)
                 file.truncate(0)
-            size = file.seek(0, os.SEEK_END)
+            size = self._size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - 1))
             self._torn = file.read(1) not in (b"", b"\n")
             if not size:
@@ -133,6 +145,7 @@ class Writer:
             self._torn = torn
             raise
         self._torn = False
+        self._size += done
 
     def _unwritable(self, error: OSError) -> Unwritable:
         return Unwritable(
@@ -144,21 +157,11 @@ class Writer:
 def rewrite(path: Path, events: Iterable[Event]) -> None:
     """Replace a log that is closed, in one step."""
     with closing(Writer(path)):
-        write_private(path, b"".join(lines_of(events)))
+        write_private(path, b"".join(lines_of(events)), durable=True)
 
 
 def _owner_only(name: str, flags: int) -> int:
     return os.open(name, flags, 0o600)
-
-
-def _sync_folder(folder: Path) -> None:
-    """A new file's name is on the disk only once its folder is. Not every system can do this."""
-    with suppress(OSError):
-        fd = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
 
 
 class _Syncer:
