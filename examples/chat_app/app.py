@@ -131,9 +131,5 @@ async def ask(thread: str, question: Question, request: Request) -> None:
         pass  # The run has ended as failed, with the cause in its log.
 
 
-def apology(error: str) -> str:
-    return "Something went wrong on our side. Please try again."
-
-
-app.mount("/chat", retold.asgi(LOGS, authorize=owns, explain=apology))
+app.mount("/chat", retold.asgi(LOGS, authorize=owns))
 app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))

@@ -62,7 +62,7 @@ def test_a_run_streams_in_and_a_reload_shows_the_same(page, url, tmp_path):
     ask(page, "And 99?")
     expect(page.locator(".chip.error")).to_be_visible()
     ask(page, "Simulate an outage")
-    expect(page.locator(".failed")).to_contain_text("Something went wrong on our side")
+    expect(page.locator(".failed")).to_contain_text("Sorry, something went wrong")
     live, seen = settled(page), page.evaluate("seen")
     assert ["bubble", "Let me "] in seen
     assert [kind for kind, _ in seen if "chip" in kind][:2] == ["chip pending", "chip ok"]

@@ -115,7 +115,7 @@ def test_promptjugglers_python_client_parses_every_kind_of_run(url, log):
         rec.end_run(ValueError("no stock"))
     failed = client.get_prompt_run(run)
     assert (failed.status, failed.transcript) == ("failed", [])
-    assert "no stock" in failed.error
+    assert failed.error == "Sorry, something went wrong."
     assert client.create_stream_token(THREAD).url == f"{url}/stream/{THREAD}"
 
 

@@ -40,6 +40,8 @@ from retold.session.session import Run
 
 Authorize = Callable[[Request, str], bool | Awaitable[bool]]
 
+APOLOGY = "Sorry, something went wrong."
+
 
 def asgi(
     folder: str | os.PathLike[str] | Threads,
@@ -49,7 +51,7 @@ def asgi(
     origins: Collection[str] = (),
     public_url: str | None = None,
     token_seconds: float = 300,
-    explain: Callable[[str], str] = str,
+    explain: Callable[[str], str] = lambda error: APOLOGY,
 ) -> Starlette:
     """An app that serves the log `folder/T.jsonl` as the thread `T`.
 
@@ -57,7 +59,8 @@ def asgi(
     and those for whom `authorize(request, thread)`, sync or async, is true.
 
     `origins` are the other sites whose pages may call it. `public_url` is where browsers reach
-    it, if a request does not show that. `explain` rewords an error before it is sent.
+    it, if a request does not show that. `explain` gives what is sent for an error:
+    by default an apology, since an exception's text may hold anything.
     """
     if key is not None and not key.strip():
         raise RetoldError("the key is empty. Pass a long random one, or None for no key.")
@@ -192,7 +195,9 @@ class _Api:
     def _fetched(self, run: Run) -> Json:
         chat = run.chat()
         fetched: Json = msgspec.to_builtins(chat)
-        return fetched | {"error": chat.error and self.explain(chat.error)}
+        if chat.error in (None, run.reason):
+            return fetched
+        return fetched | {"error": self.explain(chat.error or "")}
 
     def _wire(self, frame: Frame) -> bytes:
         if type(frame) is Failed:

@@ -72,7 +72,7 @@ class Chat(Wire, frozen=True):
     emitted: list[Payload]
     transcript: list[Item]
     error: str | None
-    """The latest failure's message. It survives a retry that worked: go by `status`."""
+    """What cut it short, or else the latest failure, even if a retry worked: go by `status`."""
     token_usage: TokenUsage | None
     cost: None = None
 
@@ -105,7 +105,7 @@ def chat(run: Run) -> Chat:
     items = [] if failed else chat_items(run)
     attempts = [attempt for attempt in run.attempts if not attempt.aside]
     errors = [attempt.error for attempt in attempts if attempt.error is not None]
-    error = run.error if failed else errors[-1] if errors else None
+    error = run.error if failed else run.reason or (errors[-1] if errors else None)
     # Clients demand both times, which some sources do not record.
     created = run.started_at or run.meta.created_at or _EPOCH
     usages = [attempt.usage for attempt in attempts if attempt.usage and attempt.error is None]

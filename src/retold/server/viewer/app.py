@@ -60,7 +60,7 @@ def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
         Route("/", home),
         Route("/sessions/{name:path}", session),
         Route("/changes/{name:path}", changes),
-        Mount("", asgi(Files(shelf.threads), key=token)),
+        Mount("", asgi(Files(shelf.threads), key=token, explain=str)),
     ]
     errors = (HTTPException, RetoldError, OSError, RecursionError)
     return guarded(
