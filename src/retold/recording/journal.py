@@ -4,10 +4,11 @@ import os
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
+from time import monotonic, time
 
 from msgspec.structs import replace
 
-from retold.model.events import Event
+from retold.model.events import Event, RunStarted
 from retold.model.secrets import MASK
 from retold.session.fold import Fold
 
@@ -18,7 +19,7 @@ Sink = Callable[[Event], object]
 class Journal:
     """What a session's recorder shares with its subagents' recorders."""
 
-    __slots__ = ("fold", "lock", "secrets", "seq", "sink", "writing")
+    __slots__ = ("_epoch", "fold", "lock", "secrets", "seq", "sink", "writing")
 
     def __init__(self, sink: Sink | None, fold: Fold | None = None, seq: int = 0) -> None:
         self.sink = sink or _nowhere
@@ -28,11 +29,18 @@ class Journal:
         self.writing = False
         self.secrets: set[str] = set()
         """The credentials of the requests so far, which an error may well quote."""
+        self._epoch = time() - monotonic()
 
     def write(self, event: Event, run: str | None, subagent: str | None) -> None:
         """The caller holds the lock."""
-        seq, time = self.seq + 1, event.time or datetime.now(UTC)
-        event = replace(event, seq=seq, time=time, run=run, subagent=subagent)
+        if type(event) is RunStarted and subagent is None:
+            # The wall clock can step, so it is read once a run. Within one, times are monotonic.
+            self._epoch = time() - monotonic()
+        seq, now = (
+            self.seq + 1,
+            event.time or datetime.fromtimestamp(self._epoch + monotonic(), UTC),
+        )
+        event = replace(event, seq=seq, time=now, run=run, subagent=subagent)
         self.writing = True
         try:
             try:
