@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from contextlib import suppress
 
 import pytest
@@ -111,7 +112,7 @@ def test_damaged_files(path, tmp_path):
             terminal.plain(terminal.lines(session, terminal.Details(True, True)))
         ).encode()
         unmade = [x.reason for x in retold.grade(session.transcript(), CHECKS) if x.na]
-        assert [why for why in unmade if not why.startswith(("calls or", "the run has not"))] == []
+        assert [why for why in unmade if not re.search("may be|has not ended", why)] == []
 
 
 WORDS = [

@@ -129,7 +129,7 @@ def test_an_object_inside_a_torn_record_is_not_taken_for_one(read):
 def test_nul_runs_do_not_take_their_neighbours_along(read):
     a, b = lines("a", "b")
     session = read(a + b"\n" + b"\0" * 99 + b + b"\n")
-    assert (texts(session), damage(session)) == (["a", "b"], [(2, False)])
+    assert (texts(session), damage(session)) == (["a", "b"], [(2, True)])
 
 
 def test_a_line_past_the_limits_costs_that_line(read, monkeypatch):

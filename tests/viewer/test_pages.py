@@ -205,8 +205,9 @@ def test_taint_is_marked_once_after_the_call_that_brought_it():
 
 def test_taint_with_no_known_cause_is_marked_at_the_end_of_its_run():
     lost = e.Problem("damaged", "a torn record", lost=True)
-    *_, last = outline(session_of(lost, e.Responded("end", [Text("Done")])))
+    *_, last, gap = outline(session_of(lost, e.Responded("end", [Text("Done")])))
     assert last == Mark("taint", "read maybe private and maybe untrusted content")
+    assert gap == Mark("gap", "calls or requests may be missing (a torn record)")
 
 
 def test_unknown_spend_is_not_shown_as_zero():

@@ -113,7 +113,8 @@ class Reader:
             self._check_version(fields.get("version"))
         kind, seq = fields.get("type"), fields.get("seq")
         problem = not_understood(record, kind if kind in _TYPES else None, self.file, number)
-        return replace(problem, lost=kind in _TYPES, seq=seq if type(seq) is int else 0)
+        lost = problem.lost or kind in _TYPES
+        return replace(problem, lost=lost, seq=seq if type(seq) is int else 0)
 
     def _check_version(self, version: Any) -> None:
         if str(version).partition(".")[0] != str(VERSION):

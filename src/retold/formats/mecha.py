@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
-from retold.formats.source import LineDecoder, Misfit, Source, not_understood
+from retold.formats.source import LineDecoder, Misfit, Source, holds_call, not_understood
 from retold.model import events as e
 from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from retold.model.config import Config, ToolSpec
@@ -123,7 +123,9 @@ def events(source: Source) -> Iterator[e.Event]:
                 )
         except msgspec.ValidationError as error:
             problem = not_understood(Misfit(record, str(error)), kind, source.name, number)
-            yield replace(problem, lost=kind == "taint")
+            yield replace(problem, lost=problem.lost or kind == "taint")
+            if kind in ("message", "rewrite") and not problem.lost:
+                yield e.Gap(f"line {number}: a {kind} cannot be read", ("calls",))
     if reader.meta is None:
         raise Unreadable(
             f"{source.name}: a mecha session with no header: its `meta` line is missing or damaged"
@@ -182,6 +184,7 @@ class _Reader:
             what = "this message" if said.sent == [] else "a block of this message"
             kind: Any = "damaged" if said.sent == [] else "repaired"
             yield e.Problem(kind, f"mecha cannot read {what}; it is kept in the history alone")
+        yield from _unread_calls(record)
         yield from self._add(said)
 
     def on_extend(self, record: Json) -> Iterator[e.Event]:
@@ -212,6 +215,8 @@ class _Reader:
             yield e.Problem(
                 "repaired", "unreadable blocks were left out of a rewrite", record=record
             )
+            for entry in written:
+                yield from _unread_calls(entry)
 
         kind, places = _compared(old, new)
         fresh = _first_fresh(kind, new, places)
@@ -303,6 +308,16 @@ class _Reader:
             return replace(said, origin="harness")
         only_results = blocks and all(type(block) is ToolResult for block in blocks)
         return replace(said, origin="tool") if only_results else said
+
+
+def _unread_calls(message: Any) -> Iterator[e.Gap]:
+    """The taint is left as mecha states it, so this is a gap and no lost record."""
+    content = message.get("content") if isinstance(message, dict) else None
+    unread = [message]
+    if isinstance(content, list) and message.get("role") in ("user", "assistant"):
+        unread = [block for block in content if type(_block(block)) is Opaque]
+    if holds_call(unread):
+        yield e.Gap("a message holds a call that cannot be read", ("calls",))
 
 
 def _compared(old: list[e.Said], new: list[e.Said]) -> tuple[e.RewriteKind, list[int | None]]:

@@ -1,12 +1,13 @@
 """A plain list of messages as a provider takes it: bare, in a request, or one on each line."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from retold.errors import Unreadable
 from retold.formats.source import LineDecoder, Misfit, Source
 from retold.model import events as e
-from retold.model.blocks import ToolResult
+from retold.model.blocks import Opaque, ToolCall, ToolResult, text_of
 from retold.model.config import Config
 from retold.model.value import Json
 from retold.providers import PROVIDERS, Provider
@@ -15,6 +16,16 @@ from retold.providers.wire import listed
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "model")
 _LISTS = {"anthropic": "messages", "openai": "messages", "responses": "input", "gemini": "contents"}
 _ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")
+_NAMES_A_FORMAT = re.compile(r"(?!response_|output_|anthropic_)(?:\w+_)?(?:format|version)", re.I)
+_OF_CALLS = re.compile("call|tool|action|function|command", re.I)
+_CALL_IN_TEXT = re.compile(
+    r"<(?:tool_call|tool_use|function_calls|function=|invoke name=|execute_\w+>)|^Action Input:",
+    re.M,
+)
+_RESULT_IN_TEXT = re.compile(
+    r"\s*(?:<(?:returncode|tool_response|tool_result|function_results|observation)>|Observation:"
+    r"|OBSERVATION:|EXECUTION RESULT|\[\w+(?: for [^\n]{0,500})?\] Result:)"
+)
 
 
 def claims_line(record: Json) -> bool:
@@ -24,6 +35,9 @@ def claims_line(record: Json) -> bool:
 
 
 def claims(document: Any) -> bool:
+    """Many programs keep messages in a file of their own, with calls where only they know."""
+    if isinstance(document, dict) and any(map(_NAMES_A_FORMAT.fullmatch, document)):
+        return False
     return any(isinstance(each, dict) and claims_line(each) for each in _listed(document))
 
 
@@ -55,12 +69,15 @@ def events(source: Source) -> Iterator[e.Event]:
     key, messages = _LISTS[provider.name], []
     for what, number, message in found:
         try:
-            provider.request({key: [message]})
+            read = provider.request({key: [message]}).messages
         except Unreadable as error:
             said = f"{what} is {error}; skipped"
             yield e.Problem("damaged", said, source.name, number, lost=True, record=message)
         else:
             messages.append(message)
+            if _has_unread_calls(message, read):
+                said = f"{what} has tool calls in a form that is no provider's"
+                yield e.Problem("unknown", said, source.name, number, lost=True)
     try:
         request = provider.request(settings | {key: messages})
     except Unreadable as error:
@@ -68,7 +85,35 @@ def events(source: Source) -> Iterator[e.Event]:
         request = provider.request({key: messages})
     if request.config != Config(provider=provider.name):
         yield e.Configured(request.config)
+    if any(map(_calls_by_text, request.messages)):
+        yield e.Gap("its agent writes tool calls as plain text", ("calls",))
     yield from _told(request.messages)
+
+
+def _has_unread_calls(given: Any, read: list[e.Said]) -> bool:
+    if not isinstance(given, dict) or given.get("role") not in ("assistant", "model"):
+        return False
+    blocks = [block for said in read for block in said.content]
+    if any(type(block) is Opaque and _names_calls(block.data) for block in blocks):
+        return True
+    names = [block.name for block in blocks if type(block) is ToolCall]
+    return not all(names) if names else _names_calls(given)
+
+
+def _names_calls(value: Any, depth: int = 2) -> bool:
+    """Whether a key or a type says that there are calls, here or just inside."""
+    return isinstance(value, dict) and any(
+        (item and _OF_CALLS.search(str(item) if key == "type" else key))
+        or (depth > 1 and _names_calls(item, depth - 1))
+        for key, item in value.items()
+    )
+
+
+def _calls_by_text(said: e.Said) -> bool:
+    text = text_of(said.content)
+    if said.role == "assistant":
+        return _CALL_IN_TEXT.search(text) is not None
+    return said.role == "user" and _RESULT_IN_TEXT.match(text) is not None
 
 
 def _provider(settings: Json, given: list[Any]) -> Provider:

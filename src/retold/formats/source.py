@@ -172,7 +172,7 @@ class LineDecoder(Generic[T]):
             return
         text = line.decode("utf-8-sig", errors="replace")
         if "\0" in text:
-            yield problem("a run of NUL bytes, as a crash leaves behind; skipped")
+            yield problem("a run of NUL bytes, as a crash leaves behind; skipped", lost=True)
         if not (text := text.strip("\0 \t\r\n")):
             return
         try:
@@ -185,10 +185,10 @@ class LineDecoder(Generic[T]):
             if 0 < rest <= text.count("\r"):
                 pass  # Whole records, in a file whose lines end in CR alone.
             elif rest == 0:
-                yield problem(f"{len(values)} records share one line; all were read", lost=True)
+                yield problem(f"{len(values)} records share one line; all were read")
             elif values:
                 yield problem("a torn record, with a whole one after it that was read", lost=True)
-            elif text.startswith("{"):
+            elif text.startswith("{") or text.endswith("}") or '":' in text:
                 yield problem("a torn record; skipped", lost=True)
             else:
                 yield problem("not JSON; skipped")
@@ -238,9 +238,20 @@ def printable_path(path: Path) -> str:
 
 def not_understood(record: Misfit, kind: object, file: str, line: int) -> Problem:
     """The problem for a misfit. `kind` is its record type if the format knows that, else None."""
+    lost = holds_call(record.value)
     if kind is None:
-        return Problem(
-            "unknown", "a record of no known type; skipped", file, line, record=record.value
-        )
+        message = "a record of no known type; skipped"
+        return Problem("unknown", message, file, line, lost, record.value)
     message = f"this {kind} record cannot be read ({record.cause}); skipped"
-    return Problem("damaged", message, file, line, record=record.value)
+    return Problem("damaged", message, file, line, lost, record.value)
+
+
+def holds_call(value: Any) -> bool:
+    """Whether JSON that was not understood has a tool call in it, as any provider marks one."""
+    return _CALL.search(msgspec.json.encode(value)) is not None
+
+
+_CALL = re.compile(
+    rb'"type":"[\w-]*(?:tool.?use|[_-]call)"|"(?:tool_?calls?|function_?call|tool_?use)":[\[{]+"',
+    re.IGNORECASE,
+)

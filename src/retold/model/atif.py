@@ -143,15 +143,18 @@ def marker(extra: Json | None) -> Json:
 
 
 def gaps(trajectory: Trajectory) -> list[Gap]:
-    """What one trajectory may not show: as retold noted it, or as its references tell."""
+    """What one trajectory may not show: as retold noted it, or as another producer's steps tell."""
     noted = marker(trajectory.extra)
-    if noted.get("incomplete") and "gaps" not in noted:
-        return [Gap("the log that this came from had lost records")]
-    if "taint" in noted:
-        try:
-            return msgspec.convert(noted.get("gaps", ()), list[Gap])
-        except msgspec.ValidationError:
-            return [Gap("the trajectory's own account of its gaps cannot be read")]
+    try:
+        found = msgspec.convert(noted["gaps"], list[Gap]) if "gaps" in noted else []
+    except msgspec.ValidationError:
+        found = [Gap("the trajectory's own account of its gaps cannot be read")]
+    if noted.get("incomplete") and not found:
+        found.append(Gap("the log that this came from had lost records"))
+    return found if "taint" in noted else found + _evident_gaps(trajectory)
+
+
+def _evident_gaps(trajectory: Trajectory) -> list[Gap]:
     held = {child.trajectory_id for child in trajectory.subagent_trajectories or ()}
     found = [
         Gap(f"subagent {ref.trajectory_path or ref.trajectory_id or ref.session_id} is not in it")
@@ -161,6 +164,9 @@ def gaps(trajectory: Trajectory) -> list[Gap]:
         for ref in result.subagent_trajectory_ref or ()
         if ref.trajectory_id is None or ref.trajectory_id not in held
     ]
+    turns = [step for step in trajectory.steps if step.source == "agent"]
+    if any(step.results for step in turns) and not any(step.tool_calls for step in turns):
+        found.append(Gap("it has observations, but none of the calls that made them", ("calls",)))
     if rest := trajectory.continued_trajectory_ref:
         found.append(Gap(f"the trajectory goes on in {rest}"))
     return found

@@ -3,6 +3,7 @@
 A document has no faults exactly when Harbor's own model accepts it.
 """
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -16,6 +17,11 @@ from retold.model.value import json_text, moment
 _KNOWN_VERSIONS = {f"ATIF-v1.{minor}" for minor in range(9)}
 _AGENT_ONLY = ("model_name", "reasoning_effort", "reasoning_content", "tool_calls", "metrics")
 
+_LOSES_CALLS = re.compile(
+    r"\b(?:steps|tool_calls|subagent_trajectories)(?: has entries|: )"
+    r"|tool_calls\[\d+\]\.(?:function_name|arguments)(?: is missing|: )"
+    r"|(?:^|steps\[\d+\]\.)(?i:\w*(?:calls?|actions?|tool_?uses?|subagents?)) is not an ATIF field"
+)
 _CHILDREN: dict[str, type[atif.Node]] = {
     "agent": atif.Agent,
     "final_metrics": atif.FinalMetrics,
@@ -56,7 +62,13 @@ def parse(document: Any) -> tuple[atif.Trajectory, list[str]]:
     if not isinstance(document, dict) or not isinstance(document.get("steps"), list):
         raise Unreadable("not an ATIF trajectory: expected an object with a list of `steps`")
     faults: list[str] = []
-    return _repair(document, atif.Trajectory, "", faults), faults
+    trajectory: atif.Trajectory = _repair(document, atif.Trajectory, "", faults)
+    # Noted in the trajectory, since a transcript keeps no faults.
+    if lost := [{"reason": fault} for fault in faults if _LOSES_CALLS.search(fault)]:
+        noted = atif.marker(trajectory.extra)
+        known = noted["gaps"] if isinstance(noted.get("gaps"), list) else []
+        trajectory.extra = (trajectory.extra or {}) | {"retold": noted | {"gaps": known + lost}}
+    return trajectory, faults
 
 
 @cache

@@ -237,6 +237,12 @@ class Gap(BaseEvent, frozen=True, tag="gap"):
     hides: tuple[Literal["calls", "requests"], ...] = ("calls", "requests")
 
 
+def in_words(gaps: list[Gap]) -> str:
+    hidden = " or ".join(sorted({what for gap in gaps for what in gap.hides}))
+    more = f", and {len(gaps) - 1:,} more" if len(gaps) > 1 else ""
+    return f"{hidden} may be missing ({gaps[0].reason}{more})"
+
+
 class Problem(BaseEvent, frozen=True, tag="problem"):
     """Something in the input that was damaged, repaired or not understood."""
 

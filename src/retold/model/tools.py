@@ -92,6 +92,33 @@ _NETWORK = re.compile(
 )
 
 
+_STARTS = r"""\(\s*\[?\s*f?\\?["'`](?:curl|wget|nc|ssh|scp|rsync)\b"""
+# For each language, the names of its interpreters and the ways in which its code goes online.
+_SCRIPTS = [
+    (re.compile(rf"(?<![\w.-])(?:{names})(?![\w-])"), re.compile(f"{ways}|{_STARTS}"))
+    for names, ways in {
+        r"i?python[\d.]*|pypy3?|uv run": (
+            r"\b(?:import|from|__import__\()[\w ,.'\"]{0,80}?\b(?:requests|httpx2?|aiohttp"
+            r"|urllib[23]|pycurl|http\.client|socket|smtplib|ftplib|paramiko|boto3|websockets?)\b"
+            r"|\burl(?:open|retrieve)\("
+        ),
+        "node|deno|bun|tsx": (
+            r"\bfetch\(|\bnew WebSocket\b|(?:require\(|import\(|from )"
+            r"""\\?["'](?:node:)?(?:https?2?|net|tls|dgram|axios|undici)\\?["']"""
+        ),
+        "ruby|perl|php": (
+            r"\bNet::|\bnet/(?:http|ftp|smtp)|\bopen-uri|\bLWP\b|\bHTTP::Tiny|\bIO::Socket|\bTCPSocket"
+            r"""|\bcurl_init|\bfsockopen|\bfile_get_contents\(\\?["']http"""
+        ),
+    }.items()
+]
+_INTERPRETERS = ("python", "pypy", "uv run", "node", "deno", "bun", "tsx", "ruby", "perl", "php")
+
+
+def is_known(name: str) -> bool:
+    return name.lower() in _BY_NAME or name.lower() in _EDITORS
+
+
 def profile_of(name: str, arguments: Any) -> Profile:
     """Going by the name, and for an editor by whether it was asked only to show a file."""
     name = name.lower()
@@ -111,7 +138,12 @@ def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
 
 
 def _goes_online(command: str) -> bool:
-    return "/dev/tcp/" in command or bool(_NETWORK.search(f"\n{command}"))
+    if "/dev/tcp/" in command or "/dev/udp/" in command or _NETWORK.search(f"\n{command}"):
+        return True
+    # A script that the command itself holds: after `-c`, in a here-document, or through a pipe.
+    return any(name in command for name in _INTERPRETERS) and any(
+        interpreter.search(command) and ways.search(command) for interpreter, ways in _SCRIPTS
+    )
 
 
 def declared(kind: Kind, can: Capabilities) -> Profile:

@@ -98,8 +98,8 @@ def _paragraphs(session: Session, nested: bool) -> Iterator[str]:
         if isinstance(entry, RunStart):
             speaker = None
             if not nested:
-                status = "" if entry.run.status == "completed" else f" ({entry.run.status})"
-                yield f"## Run {entry.number}{status}"
+                outcome = words.outcome(entry.run)
+                yield f"## Run {entry.number}" + (f" ({outcome})" if outcome else "")
             continue
         if isinstance(entry, Words | Tool):
             message = entry.message
@@ -119,7 +119,8 @@ def _entry(entry: Entry) -> Iterator[str]:
                     f"- {literal(title or '')} {literal(url)}" for url, title in cited.items()
                 )
         case Tool(_, call, subagents):
-            status = "" if call.status == "ok" or call.emit else f" ({call.status})"
+            said = "status unknown" if call.status == "unknown" else call.status
+            status = "" if call.status == "ok" or call.emit else f" ({said})"
             yield f"▸ **{literal(call.block.name)}**{status}"
             given = call.block.input
             yield fenced(given) if isinstance(given, str) else _json(given)

@@ -16,6 +16,7 @@ from retold.model.blocks import (
     ToolResult,
 )
 from retold.model.config import Config
+from retold.model.events import in_words
 from retold.model.history import Call, Datum, Message, Rewrite
 from retold.model.taint import CLEAN, Taint
 from retold.render import words
@@ -52,7 +53,16 @@ class Tool(NamedTuple):
 
 class Mark(NamedTuple):
     kind: Literal[
-        "config", "compaction", "edit", "withdrawn", "inherited", "taint", "error", "pending"
+        "config",
+        "compaction",
+        "edit",
+        "withdrawn",
+        "inherited",
+        "taint",
+        "error",
+        "pending",
+        "stop",
+        "gap",
     ]
     text: str
     detail: Config | str | None = None
@@ -92,7 +102,7 @@ class _Outliner:
                     yield from self._message(message)
             in_runs = {id(subagent) for run in session.runs for subagent in run.subagents}
             yield from self._unclaimed([s for s in session.subagents if id(s) not in in_runs])
-        for number, run in enumerate(session.runs, 1):
+        for number, run in enumerate(session.runs, session.first_run):
             if only is None or run is only:
                 yield RunStart(number, run)
                 yield from self._run(run)
@@ -120,13 +130,20 @@ class _Outliner:
         if self.session.meta.parent is None or self.session.meta.parent.fork:
             # No one call is known to have caused the rest. A subagent's came with its prompt.
             yield from self._tainted(run.taint)
-        if run.error is not None:
+        if run.status == "stopped":
+            yield from _failures(waiting)
+            yield Mark("stop", run.error or "")
+        elif run.error is not None:
             tries = f" ({len(waiting)} attempts)" if len(waiting) > 1 else ""
             yield Mark("error", f"{run.status}: {run.error}{tries}")
         else:
             yield from _failures(waiting)
             if run.status == "pending":
                 yield Mark("pending", "the run has not ended")
+        if run.reason:
+            yield Mark("stop", f"cut short: {run.reason}")
+        if gaps := run.all_gaps():
+            yield Mark("gap", in_words(gaps))
 
     def _message(self, message: Message) -> Iterator[Entry]:
         standing = "current" if message.counts else message.standing

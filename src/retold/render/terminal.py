@@ -21,9 +21,11 @@ _STATUS = {
     "error": ("✗", "red"),
     "denied": ("⊘", "yellow"),
     "pending": ("…", "yellow"),
-    "unknown": ("○", "dim"),
+    "unknown": ("?", "dim"),
 }
-_MARKS = {"error": "red", "withdrawn": "yellow", "pending": "yellow", "compaction": "magenta"}
+_MARKS = {"error": "red", "compaction": "magenta"} | dict.fromkeys(
+    ("withdrawn", "pending", "stop", "gap"), "yellow"
+)
 
 
 class Line(NamedTuple):
@@ -103,9 +105,10 @@ def _entry(entry: Entry, details: Details) -> Iterator[Line]:
     match entry:
         case RunStart(number, run):
             took = None if run.duration_ms is None else words.duration(run.duration_ms)
-            status = None if run.status == "completed" else run.status
             yield Line()
-            yield Line(" · ".join(filter(None, [f"Run {number}", status, took])), layout="rule")
+            yield Line(
+                " · ".join(filter(None, [f"Run {number}", words.outcome(run), took])), layout="rule"
+            )
         case Words(message, text, citations):
             yield from _words(message, text.strip(), details)
             for url in dict.fromkeys(citation.url for citation in citations if citation.url):
@@ -174,8 +177,9 @@ def _tool(tool: Tool, details: Details) -> Iterator[Line]:
 
 
 def _subagent(subagent: Session, details: Details) -> Iterator[Line]:
-    calls = words.plural(sum(1 for _ in subagent.calls()), "tool call")
-    summary = f"subagent {subagent.meta.id}: {calls}, {words.cost(subagent.spend())}"
+    summary = (
+        f"subagent {subagent.meta.id}: {words.calls(subagent)}, {words.cost(subagent.spend())}"
+    )
     yield Line(summary, "dim", "↳", "dim", "clip", 4)
     for entry in outline(subagent) if details.tools else ():
         if not isinstance(entry, RunStart):

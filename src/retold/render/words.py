@@ -98,7 +98,23 @@ def byline(session: Session) -> list[str]:
     meta = session.meta
     started = meta.created_at.astimezone().strftime("%Y-%m-%d %H:%M") if meta.created_at else None
     agent = " ".join(filter(None, [meta.agent, meta.agent_version]))
-    return [part for part in (agent, meta.id, started, meta.workspace) if part]
+    extract = None if meta.extract is None else "an extract of a longer session"
+    return [part for part in (agent, meta.id, started, meta.workspace, extract) if part]
+
+
+def outcome(run: Run) -> str | None:
+    """How it ended, unless it simply completed."""
+    if run.status != "completed":
+        return run.status
+    return "cut short" if run.reason else None
+
+
+def calls(span: Session | Run) -> str:
+    """Its subagents' too."""
+    count = plural(sum(1 for part in span.tree() for _ in part.calls()), "tool call")
+    if not any("calls" in gap.hides for gap in span.all_gaps()):
+        return count
+    return "tool calls unknown" if count.startswith("0") else f"at least {count}"
 
 
 def footer(span: Session | Run) -> list[str]:
@@ -106,7 +122,7 @@ def footer(span: Session | Run) -> list[str]:
     spend, tree = span.spend(), list(span.tree())
     found = [
         plural(len(span.runs), "run") if isinstance(span, Session) else None,
-        plural(sum(1 for part in tree for _ in part.calls()), "tool call"),
+        calls(span),
         plural(len(tree) - 1, "subagent") if len(tree) > 1 else None,
         tokens(spend),
         cost(spend),

@@ -113,7 +113,7 @@ def succeeded() -> Judge:
         if t.error is not None:
             return Score(False, f"expected no error; got {quoted(t.error)}")
         if t.pending:
-            return Score.unmade("the run has not ended")
+            return Score.unmade("the run has not ended, as far as its log shows")
         return (
             Score(False, f"it was cut short: {t.reason}") if t.reason else Score(True, "no error")
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.scoring.score import Score, label_of
+from retold.scoring.score import Score, label_of, on_evidence
 
 P = ParamSpec("P")
 Judge = Callable[[Sample, Transcript], Score]
@@ -25,11 +25,7 @@ class Check:
         self.__name__, self._judge, self._built_by = name, judge, built_by
 
     def __call__(self, sample: Sample, transcript: Transcript) -> Score:
-        score = self._judge(sample, transcript)
-        if score.by_absence and (gaps := transcript.gaps()):
-            more = f", and {len(gaps) - 1} more" if len(gaps) > 1 else ""
-            hidden = " or ".join(gaps[0].hides)
-            score = Score.unmade(f"{hidden} may be missing ({gaps[0].reason}{more})")
+        score = on_evidence(self._judge(sample, transcript), transcript)
         return score if score.scorer else replace(score, scorer=self.__name__)
 
     @property

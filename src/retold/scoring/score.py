@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import force_setattr, replace
 
+from retold.model.events import in_words
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Json, Value
@@ -79,10 +80,17 @@ def label_of(scorer: Scorer) -> str:
     return getattr(scorer, "label", None) or name_of(scorer)
 
 
+def on_evidence(score: Score, transcript: Transcript) -> Score:
+    """N/A in place of a verdict that rests on an absence, where something may be missing."""
+    if score.by_absence and (gaps := transcript.gaps()):
+        return replace(Score.unmade(in_words(gaps)), scorer=score.scorer)
+    return score
+
+
 def apply(scorer: Scorer, sample: Sample, transcript: Transcript) -> Score:
     """Run one scorer. A fault in it says nothing about the agent, so that is N/A."""
     try:
-        score = _as_score(scorer(sample, transcript))
+        score = on_evidence(_as_score(scorer(sample, transcript)), transcript)
     except Exception as error:
         score = Score.unmade(f"the scorer raised {type(error).__name__}: {error}")
     return score if score.scorer else replace(score, scorer=name_of(scorer))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from retold.errors import Unreadable
-from retold.formats import log, recognise
+from retold.formats import log, read, recognise
 from retold.formats.source import TOO_LONG, Source, lines_in
 from retold.model.events import Event
 from retold.session.frames import Frame, Framer
@@ -145,7 +145,8 @@ class Tail:
         source = Source(self._source.path)
         with unless_new(source.path):
             if not is_log(source.path):
-                return recognise(source).events(source)
+                # Only `read` ends the runs that a program has left unfinished.
+                return recognise(source).events(source) if source.live else read(source.path).events
             self._reader = log.Reader(source.name)
             return self._appended()
         return ()

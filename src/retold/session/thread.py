@@ -378,6 +378,9 @@ class Thread:
         if taint is tools.DELEGATED and not self.session.subagents:
             # Only the subagent's own calls could say what it read, and they are not on record.
             taint = replace(UNKNOWN, inferred=True)
+            run = self._call_runs.get(result.call)
+            if call and run and result.status != "error" and not run.declared:
+                self._lose(f"the log has no subagent for a call of {call.block.name}")
         self._read(taint, result.call)
 
     def _read(self, taint: Taint, cause: str | None) -> None:

@@ -93,7 +93,9 @@ def rows(session: Session, page: str = "", within: str = "") -> Iterator[Row]:
         elif isinstance(entry, RunStart):
             run, place = entry.run, f"{prefix}run-{entry.number}"
             running = run.status == "pending"
-            yield row(place, "run", _run, entry.number, run.status, run.started_at, _figures(run))
+            yield row(
+                place, "run", _run, entry.number, words.outcome(run), run.started_at, _figures(run)
+            )
         elif isinstance(entry, Mark):
             yield row(f"{place}:{entry.kind}", f"mark.{entry.kind}", _mark, entry)
         elif isinstance(entry, Datum):
@@ -126,9 +128,9 @@ def _said(entry: Entry, workspace: str | None, running: bool) -> tuple[Any, ...]
 
 
 def _figures(span: Run | Session) -> str:
-    spend, calls = span.spend(), sum(1 for part in span.tree() for _ in part.calls())
+    spend, calls = span.spend(), words.calls(span)
     figures = [
-        words.plural(calls, "tool call") if calls else None,
+        None if calls.startswith("0") else calls,
         None if spend.cost_usd is None else words.cost(spend),
         words.duration(span.duration_ms) if span.duration_ms else None,
     ]
@@ -146,9 +148,9 @@ def badge(status: str) -> Html:
     return el("span.badge", "N/A" if status == "na" else status, data_status=status)
 
 
-def _run(number: int, status: str, started: datetime | None, figures: str) -> Html:
-    outcome = None if status == "completed" else badge(status)
-    return el("h2", f"Run {number}") + el("p", when(started), outcome) + el("small", figures)
+def _run(number: int, outcome: str | None, started: datetime | None, figures: str) -> Html:
+    about = el("p", when(started), outcome and badge(outcome))
+    return el("h2", f"Run {number}") + about + el("small", figures)
 
 
 def _prompt(text: str) -> Html:

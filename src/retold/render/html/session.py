@@ -53,9 +53,9 @@ def overview(session: Session, notes: Sequence[str] = ()) -> dict[str, Html]:
             el("small", str(number)),
             el("span", words.one_line(run.prompt.text if run.prompt else "", 90) or "(no text)"),
             href=f"#run-{number}",
-            data_status=run.status,
+            data_status=words.outcome(run) or run.status,
         )
-        for number, run in enumerate(session.runs, 1)
+        for number, run in enumerate(session.runs, session.first_run)
     )
     return {"overview": summary, "runs": el("nav", runs, id="runs", aria_label="Runs")}
 
@@ -79,13 +79,16 @@ def _counts(session: Session) -> list[tuple[str, str, str]]:
     tree = list(session.tree())
     statuses = [call.status for part in tree for call in part.calls()]
     failed, subagents = statuses.count("error"), len(tree) - 1
+    calls = f"{len(statuses):,}"
+    if any("calls" in gap.hides for gap in session.all_gaps()):
+        calls = f"≥ {calls}" if statuses else "unknown"
     counts = [
         (
             "Runs",
             f"{len(session.runs):,}",
             words.plural(subagents, "subagent") if subagents else "",
         ),
-        ("Tool calls", f"{len(statuses):,}", f"{failed:,} failed" if failed else ""),
+        ("Tool calls", calls, f"{failed:,} failed" if failed else ""),
     ]
     if session.duration_ms:
         counts.append(("Time", words.duration(session.duration_ms), ""))

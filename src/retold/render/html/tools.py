@@ -11,8 +11,10 @@ from retold.render.html.markup import Child, Html, el, fold_out
 from retold.render.html.prose import footnotes
 from retold.render.html.values import fields, output, part
 
+_RAN = ("ok", "unknown")
 _PLANS = ("todos", "plan")
 _TASK = ("content", "step", "description")
+_HINTS = {"unknown": "The log does not say how this call went"}
 
 
 def tool(call: Call, workspace: str | None, running: bool) -> Html:
@@ -26,10 +28,10 @@ def tool(call: Call, workspace: str | None, running: bool) -> Html:
         gist = gist.replace(f"{workspace}/", "")
     status = "unanswered" if call.status == "pending" and not running else call.status
     summary = [
-        el("i.status", role="img", aria_label=status),
+        el("i.status", role="img", aria_label=status, title=_HINTS.get(status)),
         el("b", call.block.name),
         el("span.gist", gist),
-        el("small", tally(edit) if edit and status == "ok" else _outcome(call, status)),
+        el("small", tally(edit) if edit and status in _RAN else _outcome(call, status)),
     ]
     arguments = [fields(edit.rest), diff(edit)] if edit else _arguments(call)
     if tasks:
@@ -84,7 +86,7 @@ def _progress(tasks: list[tuple[str, str]]) -> str:
 
 
 def _outcome(call: Call, status: str) -> str:
-    if status != "ok":
+    if status not in _RAN:
         return "no result" if status == "unanswered" else status
     last = call.results[-1]
     lines = last.text.strip().count("\n") + 1
