@@ -17,6 +17,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "model
 _LISTS = {"anthropic": "messages", "openai": "messages", "responses": "input", "gemini": "contents"}
 _ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")
 _NAMES_A_FORMAT = re.compile(r"(?!response_|output_|anthropic_)(?:\w+_)?(?:format|version)", re.I)
+_FOREIGN = "has tool calls in a form that is no provider's"
 _OF_CALLS = re.compile("call|tool|action|function|command", re.I)
 _CALL_IN_TEXT = re.compile(
     r"<(?:tool_call|tool_use|function_calls|function=|invoke name=|execute_\w+>)|^Action Input:",
@@ -71,12 +72,12 @@ def events(source: Source) -> Iterator[e.Event]:
         try:
             read = provider.request({key: [message]}).messages
         except Unreadable as error:
-            said = f"{what} is {error}; skipped"
+            said = f"{what} {_FOREIGN if _names_calls(message) else f'is {error}'}; skipped"
             yield e.Problem("damaged", said, source.name, number, lost=True, record=message)
         else:
             messages.append(message)
             if _has_unread_calls(message, read):
-                said = f"{what} has tool calls in a form that is no provider's"
+                said = f"{what} {_FOREIGN}"
                 yield e.Problem("unknown", said, source.name, number, lost=True)
     try:
         request = provider.request(settings | {key: messages})

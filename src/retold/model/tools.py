@@ -62,11 +62,11 @@ _NAMES = {
     _BY_KIND["web"]: """webfetch websearch web_fetch web_search google_web_search http_fetch fetch
         fetch_url browser http_get http_post http_request search_web""",
     _BY_KIND["agent"]: """task agent spawn_agent send_input wait_agent close_agent resume_agent
-        delegate_to_agent invoke_agent codebase_investigator""",
+        delegate_to_agent invoke_agent codebase_investigator followup_task interrupt_agent""",
     _BOOKKEEPING: """todowrite todoread taskcreate taskupdate tasklist taskget taskstop taskoutput
         killshell killbash skill slashcommand toolsearch enterplanmode exitplanmode
         askuserquestion update_plan request_user_input write_todos update_topic save_memory
-        activate_skill ask_user think finish mark_task_complete""",
+        activate_skill ask_user think finish mark_task_complete list_agents tool_search""",
 }
 _BY_NAME = {name: profile for profile, names in _NAMES.items() for name in names.split()}
 _EDITORS = frozenset(["str_replace_editor", "str_replace_based_edit_tool"])
