@@ -153,7 +153,7 @@ def test_one_run_holds_nothing_of_the_others_and_keeps_its_status():
     session = fold(events)
     log = exported(session, "retold", 2)
     assert b"FIRST" not in log and b"THIRD" not in log
-    assert json.loads(exported(session, "session", 2))["runs"][0]["status"] == "completed"
+    assert json.loads(exported(session, "session", 2))["runs"][0]["status"] == "stopped"
 
 
 def test_one_run_has_the_taint_that_an_earlier_runs_subagent_hands_back():

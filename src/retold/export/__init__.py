@@ -1,5 +1,6 @@
 """A session in another format. What is made for sharing always has its secrets masked."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,8 +11,10 @@ import msgspec
 from retold.errors import RetoldError
 from retold.export import sharing
 from retold.export.document import session_document
+from retold.export.extract import extract
 from retold.formats import log
 from retold.formats.source import Source
+from retold.model.events import Event
 from retold.model.secrets import Masker
 from retold.model.value import Value
 from retold.render import words
@@ -101,34 +104,60 @@ def exported(session: Session, to: str, options: Options) -> Exported:
     target, events, notes = TARGETS[to], session.events, []
     if not events:
         raise RetoldError("a subagent is exported with its parent; export that session")
-    if options.runs is not None:
-        session.run(options.runs.start)
+    masker = masker_for(options.redact or ())
+    masks = target.shared or options.redact is not None
+    if masks and (options.runs is not None or not options.tool_output or target.write is None):
+        # What is left out may be all that tells a value to be a secret.
+        masked(events, masker)
+        masker.count = 0
+    numbers = None if options.runs is None else _numbers(session, options.runs)
     if target.write is None:
-        return _samples(session, options)
-    if options.runs is not None:
-        events = list(sharing.in_runs(session, options.runs))
+        return _samples(session, numbers, options.tool_output, masker)
+    if numbers:
+        events = extract(session, numbers)
+        if len(numbers) == 1 and session.run(numbers.start).rolled_back:
+            notes.append(f"run {numbers.start} was rolled back; this shows what it did")
     if not options.tool_output:
         events = list(sharing.without_tool_output(events))
-    if target.shared or options.redact is not None:
-        masker = masker_for(options.redact or ())
-        events = list(masked(events, masker))
+    if masks:
+        events = masked(events, masker)
         notes.append(_masked_note(masker))
-    return Exported(
-        target.write(session if events is session.events else fold(events), notes), notes
-    )
+    if events is not session.events:
+        session = _holding(events, session)
+    return Exported(target.write(session, notes), notes)
 
 
-def _samples(session: Session, options: Options) -> Exported:
+def _numbers(session: Session, runs: range) -> range:
+    """As many of them as there are. The first must be there."""
+    session.run(runs.start)
+    after_last = session.first_run + len(session.runs)
+    if runs.start < 0:
+        return range(after_last + runs.start, after_last + min(runs.stop, 0))
+    return range(runs.start, min(runs.stop, after_last))
+
+
+def _holding(events: list[Event], source: Session) -> Session:
+    """The session of these events, which no longer is its file's."""
+    if events == source.events:
+        return dataclasses.replace(source, path=None, format=None)
+    return fold(events)
+
+
+def _samples(
+    session: Session, numbers: range | None, tool_output: bool, masker: Masker
+) -> Exported:
     """A line for each run. They are cut from the whole session, for what came before each."""
     from retold.replaying.samples import samples_of
 
-    events = session.events if options.tool_output else sharing.without_tool_output(session.events)
-    samples = list(samples_of(events, options.runs or range(1, len(session.runs) + 1)))
+    events = session.events if tool_output else sharing.without_tool_output(session.events)
+    every = range(session.first_run, session.first_run + len(session.runs))
+    samples = masker.value(list(samples_of(events, numbers or every)))
     if not samples:
         raise RetoldError("a sample needs a run that a person prompted, and there is none")
-    masker = masker_for(options.redact or ())
-    data = b"".join(_json(masker.value(sample)) for sample in samples)
-    return Exported(data, [_masked_note(masker)])
+    notes = [_masked_note(masker)]
+    if numbers and samples[0].earlier:
+        notes.append(f"`earlier` holds the conversation before run {numbers.start}")
+    return Exported(b"".join(map(_json, samples)), notes)
 
 
 def _masked_note(masker: Masker) -> str:

@@ -4,7 +4,7 @@ import msgspec
 
 from retold.model.history import Message
 from retold.model.value import Json
-from retold.session.session import Run, Session
+from retold.session.session import Run, Session, Span
 
 
 def session_document(session: Session) -> Json:
@@ -35,6 +35,7 @@ def session_document(session: Session) -> Json:
         "attempts": session.attempts,
         "episode": session.episode,
         "spend": session.spend(),
+        "gaps": _gaps(session),
         "subagents": [session_document(subagent) for subagent in session.subagents],
         "problems": [
             {"kind": p.kind, "file": p.file, "line": p.line, "message": p.message}
@@ -43,13 +44,19 @@ def session_document(session: Session) -> Json:
     }
 
 
+def _gaps(span: Span) -> list[Json]:
+    return [{"reason": gap.reason, "hides": gap.hides} for gap in span.gaps]
+
+
 def _run(run: Run) -> Json:
     return {
         "id": run.id,
         "status": run.status,
+        "stop_cause": run.stop_cause,
         "error": run.error,
         "started_at": run.started_at,
         "duration_ms": run.duration_ms,
         "prompt": run.prompt.id if run.prompt else None,
         "data": run.data,
+        "gaps": _gaps(run),
     }

@@ -1,145 +1,166 @@
-"""Cutting a session down to share it. Each cut is made on events, so it holds in every view."""
+"""Cutting a session down to share it. Each cut is made on events, so it holds in every view.
 
-import re
-from collections.abc import Iterator
+A cut goes by where a text came from and never by what it says, so a kind of message that no
+reader knows yet is left out too.
+"""
+
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from retold.model import events as e
-from retold.model.blocks import Block, Opaque, Text, ToolResult
-from retold.model.taint import CLEAN, UNKNOWN, Taint
+from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
+from retold.model.history import Message
+from retold.model.tools import strings_in
 from retold.model.value import Json
 from retold.session.fold import Fold
-from retold.session.session import Run, Session
+from retold.session.session import Span
 
 LEFT_OUT = "[tool output left out]"
-_RESULT = re.compile("result|output|response", re.IGNORECASE)
-
-
-def in_runs(session: Session, numbers: range) -> Iterator[e.Event]:
-    """The events of these runs, counted from 1, with the config and taint that they began under."""
-    folding, ids = Fold(), set[str]()
-    subagents: dict[str, bool] = {}
-    config: list[e.Event] = []
-    """Held back until something is said under it: the last may be for a run that is left out."""
-    carried: Taint | None = None
-    for at, event in enumerate(session.events):
-        folding.feed(event)
-        inside = folding.run_count in numbers
-        if event.subagent is None and isinstance(event, e.Header):
-            yield event
-        elif event.subagent is None and isinstance(event, e.Configured):
-            config = [event]
-            if inside and event.since is not None:
-                yield config.pop()
-        elif event.subagent is not None and subagents.setdefault(event.subagent, inside):
-            yield from _alone(event, numbers, session)
-        elif inside and (run := folding.run_of()):
-            if config and isinstance(event, e.Said | e.Responded | e.RunStarted):
-                yield config.pop()
-            # What was read before these runs, or is read now by a subagent from before them.
-            if carried is None or event.subagent:
-                taint = run.taint
-                if numbers.start > 1 and carried is None and folding.thread().unvouched is not None:
-                    taint = taint.merge(_at_most(session, at))
-                yield from [e.Tainted(taint)] if taint != (carried or CLEAN) else ()
-            carried = run.taint
-            if event.subagent is None:
-                if isinstance(event, e.Said | e.Responded | e.Returned):
-                    ids.add(event.id)
-                elif isinstance(event, e.Rewritten):
-                    ids.update(new.id for new in event.insert if new.content is not None)
-                    event = _within(event, ids)
-                yield from _alone(event, numbers, session)
-    if numbers[-1] < len(session.runs):
-        yield from _ending(session.run(numbers[-1]))
-
-
-def _at_most(session: Session, after: int) -> Taint:
-    """What a run that wrote no checkpoint may have read: all that no later one rules out."""
-    vouched = any(isinstance(event, e.Tainted) for event in session.events[after:])
-    final = session.convo.taint if vouched else UNKNOWN
-    return Taint(
-        False if final.private is False else None, False if final.untrusted is False else None
-    )
-
-
-def _ending(run: Run) -> Iterator[e.Event]:
-    """What later runs decided of this one: that it is over, or that it was rolled back."""
-    if run.rolled_back and not (run.end and run.end.status):
-        yield e.RunEnded("failed", run.error, run.error_kind)
-    elif run.end is None:
-        yield e.RunEnded()
-
-
-def _alone(event: e.Event, numbers: range, session: Session) -> Iterator[e.Event]:
-    """The event without what it holds of other runs."""
-    match event:
-        case e.Problem():
-            yield replace(event, record=None)
-        case e.Exchanged() if numbers.start > 1:
-            pass  # A request repeats the conversation before it.
-        case e.Totalled(subagent=None) if not (1 in numbers and len(session.runs) in numbers):
-            pass
-        case _:
-            yield event
-
-
-def _within(rewrite: e.Rewritten, ids: set[str]) -> e.Rewritten:
-    return replace(
-        rewrite,
-        back_to=rewrite.back_to if rewrite.back_to is None or rewrite.back_to in ids else "",
-        drop=[id for id in rewrite.drop if id in ids],
-        edit={id: content for id, content in rewrite.edit.items() if id in ids},
-        insert=[new for new in rewrite.insert if new.id in ids],
-    )
-
-
-def _emptied(result: ToolResult) -> ToolResult:
-    return replace(result, content=LEFT_OUT, citations=(), extra=None)
-
-
-def _cut_block(block: Block) -> Block:
-    match block:
-        case ToolResult():
-            return _emptied(block)
-        # A result in a shape that is not understood still says what it is.
-        case Opaque(data=dict(data)) if _RESULT.search(f"{data.get('type')} {list(data)}"):
-            return Text(LEFT_OUT)
-    return block
-
-
-def _cut_extra(extra: Json | None) -> Json | None:
-    """ATIF's producers often put a second copy of the results in a step's own `extra`."""
-    if extra and "atif" in extra:
-        return extra | {"atif": extra["atif"] | {"extra": None}}
-    return extra
+# A subagent's arguments to these are what another agent reads as its answer.
+_ANSWERING = frozenset(
+    {"complete_task", "final_answer", "final_result", "StructuredOutput"}
+    | {"send_message", "SendMessage"}
+)
 
 
 def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
-    def cut(blocks: list[Block]) -> list[Block]:
-        return list(map(_cut_block, blocks))
+    """Also without what a harness or a summary says, and without subagents' answers."""
+    folding = Fold()
+    for event in events:
+        folding.feed(event)
+    relayed = {id(message) for span in folding.session.tree() for message in _relayed(span)}
+
+    def message_of(event: e.Event, name: str) -> Message | None:
+        return folding.thread(event.subagent).messages.get(name)
+
+    def cut(event: e.Event, name: str, block: Block) -> Block:
+        message = message_of(event, name)
+        if type(block) is ToolResult:
+            return replace(block, content=LEFT_OUT, citations=(), extra=None)
+        if type(block) is ToolCall:
+            return _bare_call(block, event.subagent is not None)
+        if message is None or type(block) is Opaque:
+            return Text(LEFT_OUT)
+        if message.origin not in ("person", "model") or id(message) in relayed:
+            return emptied(block, LEFT_OUT)
+        # A citation quotes what a search found.
+        return replace(block, citations=()) if type(block) is Text else block
 
     for event in events:
         match event:
-            case e.Returned():
-                yield replace(event, result=_emptied(event.result))
+            case e.Delta():
+                message = message_of(event, event.message)
+                if message and message.origin == "model" and id(message) not in relayed:
+                    yield event
+            case e.Amended():
+                message = message_of(event, event.message)
+                if message and 0 <= event.index < len(message.content):
+                    # Of a block that loses nothing, late facts such as a signature are kept.
+                    block = message.content[event.index]
+                    if event.block or cut(event, event.message, block) == block:
+                        yield with_blocks(replace(event, citations=()), cut)
+                    elif type(block) is ToolCall:
+                        bare = replace(event, arguments=None, raw=None, extra=None, block=block)
+                        yield with_blocks(bare, cut)
             case e.ResultAmended():
                 yield replace(event, content=None)
-            case e.Said() | e.Responded():
-                yield replace(event, content=cut(event.content), extra=_cut_extra(event.extra))
-            case e.Amended() if event.block:
-                yield replace(event, block=_cut_block(event.block))
-            case e.Rewritten():
-                insert = [
-                    replace(new, content=new.content and cut(new.content)) for new in event.insert
-                ]
-                yield replace(
-                    event, edit={id: cut(new) for id, new in event.edit.items()}, insert=insert
-                )
-            case e.Problem():
-                yield replace(event, record=None)
+            case e.Emitted():
+                yield replace(event, payload={})
+            case e.Rewritten() if event.edit:
+                edit = {
+                    name: [only_own(block, message_of(event, name), LEFT_OUT) for block in content]
+                    for name, content in event.edit.items()
+                }
+                yield without_copies(with_blocks(replace(event, edit=edit), cut))
             case e.Exchanged():
                 pass
             case _:
-                yield event
+                yield without_copies(with_blocks(event, cut))
+
+
+def _relayed(parent: Span) -> Iterator[Message]:
+    """What its subagents answered, and what they were told that no model's call spelled out."""
+    if not parent.subagents:
+        return
+    given = "\n".join(text for call in parent.calls() for text in strings_in(call.block.input))
+    for subagent in parent.subagents:
+        for run in subagent.runs:
+            answers = [message for message in run.history if message.origin == "model"]
+            yield from [message for message in answers if not message.calls] + answers[-1:]
+        for message in subagent.history:
+            if message.origin == "person" and message.text.strip() not in given:
+                yield message
+
+
+def _bare_call(call: ToolCall, in_subagent: bool) -> ToolCall:
+    if in_subagent and call.name in _ANSWERING:
+        return replace(call, arguments={}, raw=None, extra=None)
+    # Of a tool that it ran itself, a provider tells in one item.
+    return replace(call, extra=None) if call.server else call
+
+
+def emptied(block: Block, words: str) -> Block:
+    """The block with these words for its own. A picture still counts as read."""
+    if type(block) is Media:
+        return Media(block.media_type, name=words)
+    return Reasoning(words) if type(block) is Reasoning else Text(words)
+
+
+def only_own(block: Block, message: Message | None, words: str) -> Block:
+    """For an edit of this message: what it adds, other than calls and results, is a summary."""
+    if isinstance(block, ToolCall | ToolResult) or (message and block in message.content):
+        return block
+    return emptied(block, words)
+
+
+def with_blocks(event: e.Event, change: Callable[[e.Event, str, Block], Block]) -> e.Event:
+    """The event with each block changed. `change` is also told the id of the block's message."""
+
+    def changed(name: str, blocks: list[Block]) -> list[Block]:
+        return [_without_atif(change(event, name, block)) for block in blocks]
+
+    match event:
+        case e.Said() | e.Responded():
+            return replace(event, content=changed(event.id, event.content))
+        case e.Returned():
+            return replace(event, result=changed(event.id, [event.result])[0])
+        case e.Amended() if event.block:
+            return replace(event, block=changed(event.message, [event.block])[0])
+        case e.Rewritten():
+            return replace(
+                event,
+                edit={name: changed(name, content) for name, content in event.edit.items()},
+                insert=[
+                    replace(new, content=new.content and changed(new.id, new.content))
+                    for new in event.insert
+                ],
+            )
+    return event
+
+
+def without_copies(event: e.Event) -> e.Event:
+    """Without what retold kept and never read, which may repeat anything in the session."""
+    match event:
+        case e.Problem():
+            return replace(event, record=None)
+        case e.Header():
+            extra = _understood(event.session.extra, "risky_sends", "git_branch")
+            return replace(event, session=replace(event.session, extra=extra))
+        case e.Said() | e.Responded():
+            extra = _understood(event.extra, "llm_call_count", "reasoning_effort")
+            return replace(event, extra=extra)
+    return event
+
+
+def _understood(extra: Json | None, *names: str) -> Json | None:
+    kept = {name: value for name, value in (extra or {}).items() if name in names}
+    if extra and (atif := _understood(extra.get("atif"), *names)):
+        kept["atif"] = atif
+    return kept or None
+
+
+def _without_atif(block: Block) -> Block:
+    """Other programs put anything in ATIF's `extra`. A provider's own is needed to resend."""
+    extra = getattr(block, "extra", None)
+    return replace(block, extra=None) if extra and "atif" in extra else block

@@ -16,11 +16,12 @@ from retold.session.session import Run
 def samples_of(events: Iterable[Event], numbers: range) -> Iterator[Sample]:
     """For those of these runs, counted from 1, that a person prompted."""
     folding = Fold()
-    convo = folding.session.convo.messages
+    session = folding.session
+    convo = session.convo.messages
     earlier: dict[int, list[Message]] = {}
     for event in events:
         folding.feed(event)
-        run, number = folding.run_of(), folding.run_count
+        run, number = folding.run_of(), folding.run_count + session.first_run - 1
         if run and run.prompt and number in numbers and number not in earlier:
             earlier[number] = [message for message in convo if message.id != run.prompt.id]
     for number, messages in earlier.items():
