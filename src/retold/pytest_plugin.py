@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -51,6 +51,15 @@ def pytest_configure(config: pytest.Config) -> None:
             config.stash[_RECORDINGS] = recordings_in(*given)
         except RetoldError as error:
             raise pytest.UsageError(f"retold: {error}") from None
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if (recordings := config.stash.get(_RECORDINGS, None)) and not recordings.playing:
+        from retold.render.words import plural
+        from retold.replaying.recordings import masked_in
+
+        count = plural(masked_in(recordings.folder), "secret")
+        terminalreporter.write_line(f"retold: {count} masked in {recordings.folder}")
 
 
 @pytest.fixture

@@ -131,6 +131,11 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
         spend = summary.spend + summary.judge_spend
         if spend.unpriced or spend.lower_bound or spend.cost_usd is None:
             warn("--max-cost could not be held to: some of the cost is unknown")
+    if folder := options["record"]:
+        from retold.render.words import plural
+        from retold.replaying.recordings import masked_in
+
+        warn(f"{folder}: {plural(masked_in(Path(folder).expanduser()), 'secret')} masked")
     if summary.scored and (recordings := options["record"] or options["playback"]):
         from retold.replaying.recordings import holds_traffic
 

@@ -30,7 +30,8 @@ def playback(
 
     PATH is a log, or a folder of logs, as `retold record` writes them. No key is needed
     and no request goes out. One that is not in the recording is refused, its first
-    difference is shown, and the exit status is 1. Otherwise it is the program's.
+    difference is shown, and the exit status is 1. So it is if the program makes only some
+    of a log's requests. Otherwise it is the program's.
 
     \b
     Examples:
@@ -50,6 +51,9 @@ def playback(
         raise SystemExit(FAILED)
     if not player.asked:
         warn("retold: no request came: the program asked no model, or ignores the base URLs")
+        raise SystemExit(status or FAILED)
+    if unfinished := player.unfinished():
+        show(unfinished)
         raise SystemExit(status or FAILED)
     if player.unused:
         warn(

@@ -24,6 +24,7 @@ def playback(path: str | os.PathLike[str], *, ignore: Patterns = ()) -> "Playbac
 
     `path` may be a folder of logs. Requests are compared without the text that the patterns in
     `ignore` match. One that differs gets an error at once, and the block raises `StaleRecording`.
+    So it does if only some of a log's requests were made.
     """
     return Playback(player_for(Path(path).expanduser(), ignore))
 
@@ -60,6 +61,8 @@ class Playback(AbstractContextManager[Player]):
             raise self._player.errors[0] from error
         if error is None and not self._player.asked:
             raise self._player.stale("no request came; give the SDK `retold.http_client()`")
+        if error is None and (unfinished := self._player.unfinished()):
+            raise unfinished
 
     async def __aenter__(self) -> Player:
         return self.__enter__()

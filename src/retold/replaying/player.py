@@ -2,17 +2,21 @@
 
 import re
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
 from retold.model.events import Event, Exchanged
+from retold.model.secrets import MASK, Masker
+from retold.recording.patches import canonical
 from retold.recording.tape import Answer, Ask, Tape, refusal
 from retold.replaying.differences import first_from_nearest, without
+from retold.replaying.masking import filled
 
 Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
@@ -79,11 +83,42 @@ class Player:
     def stale(self, why: str) -> StaleRecording:
         return StaleRecording(f"stale recording in {self.name}: {why}")
 
+    def not_made(self, left: int, recorded: int) -> StaleRecording:
+        return self.stale(f"{left:,} of {recorded:,} recorded requests were not made")
+
+    def unfinished(self) -> StaleRecording | None:
+        """Why the program is stale, if it began a log and did not make all of its requests."""
+        logs: dict[Tape, Counter[str]] = {}
+        for take in self._takes:
+            logs.setdefault(take.tape, Counter())[take.exchange.fingerprint] += 1
+        used = [take for number, take in enumerate(self._takes) if number not in self._unused]
+        made = Counter(take.exchange.fingerprint for take in used)
+        # Logs may begin alike, so a request need not have been answered from its own.
+        finished = {request for log in logs.values() if log <= made for request in log}
+        for take in used:
+            if take.exchange.fingerprint not in finished:
+                return self.not_made((logs[take.tape] - made).total(), logs[take.tape].total())
+        return None
+
     def _find(self, ask: Ask) -> _Take | None:
         found = self._next(self._exact.get(ask.fingerprint))
         if found is None and self._ignore:
             found = self._next(self._loose.get(self._compared(ask).fingerprint))
-        return found
+        return found or self._next(deque(islice(self._fitting(ask), 1)))
+
+    def _fitting(self, ask: Ask) -> Iterator[int]:
+        """The unused requests that differ from this one only where they have a mask."""
+        if self._masked:
+            # The rules find a secret of several words, or one inside an attachment.
+            forms = [self._compared(form) for form in (ask, Masker().value(ask))]
+            for number, was in self._masked.items():
+                if number in self._unused and any(_fits(was, form) for form in forms):
+                    yield number
+
+    @cached_property
+    def _masked(self) -> dict[int, Ask]:
+        asks = enumerate(map(self._ask, self._takes))
+        return {n: ask for n, ask in asks if ask and MASK.encode() in canonical(ask.body)}
 
     def _next(self, numbers: deque[int] | None) -> _Take | None:
         while numbers:
@@ -118,7 +153,12 @@ class Player:
         recorded = [each for take in self._unused.values() if (each := self._ask(take))]
         if ask.body is None or not recorded:
             return f"(to {ask.endpoint}) is not in the recording"
-        return str(first_from_nearest(map(_document, recorded), _document(asked)))
+        live = _document(Masker().value(asked) if self._masked else asked)
+        return str(first_from_nearest((filled(_document(was), live) for was in recorded), live))
+
+
+def _fits(recorded: Ask, live: Ask) -> bool:
+    return Ask(recorded.endpoint, filled(recorded.body, live.body)).fingerprint == live.fingerprint
 
 
 def _document(ask: Ask) -> Any:

@@ -3,25 +3,30 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from hashlib import sha1
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx2
+import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
 from retold.formats import read
 from retold.formats.log import line_of
 from retold.home import write_private
+from retold.model.events import Event, Header
 from retold.recording.by_hand import Recorder
 from retold.recording.capture import Client, answered_by
 from retold.recording.context import current, setting, ungraded
 from retold.recording.tape import Tape
+from retold.replaying.masking import masked_recording
 from retold.replaying.player import Patterns, Player, patterns_of
 from retold.scoring.judge import judge_client
+
+_decode = msgspec.json.Decoder(Event).decode
 
 
 class Taping(NamedTuple):
@@ -33,17 +38,21 @@ class Taping(NamedTuple):
     """It gets the requests that are no part of what is graded, such as a judge's."""
 
     def save(self, log: Sequence[bytes]) -> None:
-        """Given the lines of the log that was graded."""
+        """Given the lines of the log that was graded. It is made to be committed, so is masked."""
         more = enumerate(Tape(self.beside.session.events).exchanges, len(log) + 1)
         bare = (replace(each, seq=seq, attempt="", run=None, subagent=None) for seq, each in more)
-        write_private(self.file, b"".join([*log, *map(line_of, bare)]))
+        events, count = masked_recording([*map(_decode, log), *bare])
+        if count and type(header := events[0]) is Header:
+            extra = (header.session.extra or {}) | {"masked": count}
+            events[0] = replace(header, session=replace(header.session, extra=extra))
+        write_private(self.file, b"".join(map(line_of, events)))
 
     def staleness(self, passed: bool) -> RetoldError | None:
         """Why the recording does not fit. What failed by itself may well have stopped early."""
         if (player := self.player) is None:
             return None
         if passed and player.unused and not player.errors:
-            return player.stale(f"{player.unused} of its {player.recorded} requests were not made")
+            return player.not_made(player.unused, player.recorded)
         return next(iter(player.errors), None)
 
 
@@ -96,6 +105,16 @@ def recordings_in(
     elif not folder.is_dir():
         raise RetoldError(f"{given}: no such folder of recordings. Record them first.")
     return Recordings(folder, not record, patterns)
+
+
+def masked_in(folder: Path) -> int:
+    """How many secrets were masked in its recordings. Each says so in its header."""
+    count = 0
+    for file in folder.glob("*.jsonl"):
+        with file.open("rb") as lines, suppress(msgspec.DecodeError):
+            if type(header := _decode(lines.readline())) is Header:
+                count += (header.session.extra or {}).get("masked", 0)
+    return count
 
 
 def holds_traffic(folder: Path) -> bool:
