@@ -388,6 +388,13 @@ def test_a_later_runs_work_for_the_same_subagent_is_left_out(tmp_path):
     assert retold.grade(extract.transcript(), [s.never(matches="ARGUMENT")])[0].na
 
 
+@pytest.mark.parametrize("runs", [range(1, 1), range(1, 4, 2)])
+def test_an_odd_range_is_refused_and_never_taken_for_more_runs(runs):
+    session = fold([e.header(e.Meta("s")), *(e.Said(id, [Text(id)]) for id in "abc")])
+    with pytest.raises(retold.RetoldError, match="in a row"):
+        retold.export_session(session, "html", runs=runs)
+
+
 def test_inherited_history_is_no_part_of_the_first_run():
     session = fold(
         [

@@ -129,6 +129,8 @@ def exported(session: Session, to: str, options: Options) -> Exported:
 
 def _numbers(session: Session, runs: range) -> range:
     """As many of them as there are. The first must be there."""
+    if not runs or runs.step != 1:
+        raise RetoldError(f"runs must be one or more in a row, such as range(2, 3), not {runs}")
     session.run(runs.start)
     after_last = session.first_run + len(session.runs)
     if runs.start < 0:
