@@ -9,7 +9,8 @@ from typing import Any
 
 from retold.catalog.requests import Request
 from retold.model.value import Value
-from retold.pricing import pricer
+from retold.pricing import pricer, unpriced_name
+from retold.pricing.rates import AtLeast
 from retold.session.spend import COUNTS, Spend, added
 
 QUARTER = 900
@@ -26,10 +27,12 @@ class Tally(Value, frozen=True, array_like=True):
     cache_write_tokens: int
     reasoning_tokens: int
     cost_usd: float | None
-    unpriced: bool
+    unpriced: tuple[str, ...]
     reported: bool
     without_usage: int
     unfinished: int
+    surcharged: bool
+    """The cost leaves out a surcharge."""
 
 
 class Figures(Value, frozen=True, kw_only=True, omit_defaults=False):
@@ -64,11 +67,12 @@ def tallies_of(requests: Iterable[Request], undated: float) -> list[Tally]:
     for (quarter, model), group in groups.items():
         usages = [request.usage for request in group if request.usage]
         prices = [
-            price(model, r.time, r.usage, r.requests) if r.billed else r.usage.cost_usd
+            (price(model, r.time, r.usage, r.requests) if r.billed else r.usage.cost_usd, r.usage)
             for r in group
             if r.usage and (r.billed or r.usage.cost_usd is not None)
         ]
-        costs = [cost for cost in prices if cost is not None]
+        costs = [cost for cost, _ in prices if cost is not None]
+        unpriced = {unpriced_name(model, usage) for cost, usage in prices if cost is None}
         total = added(usages)
         tallies.append(
             Tally(
@@ -78,11 +82,12 @@ def tallies_of(requests: Iterable[Request], undated: float) -> list[Tally]:
                 sum([request.calls for request in group]),
                 **{name: getattr(total, name) for name in COUNTS},
                 cost_usd=sum(costs) if costs else None,
-                unpriced=len(costs) < len(prices),
+                unpriced=tuple(sorted(unpriced)),
                 reported=bool(total.input_tokens or total.output_tokens)
                 or any(request.usage and request.requests for request in group),
                 without_usage=sum([r.billed for r in group if not r.usage]),
                 unfinished=sum([usage.lower_bound for usage in usages]),
+                surcharged=AtLeast in map(type, costs),
             )
         )
     return tallies
@@ -101,6 +106,7 @@ def figures_of(tallies: list[Tally], incomplete: bool) -> dict[str, Any]:
         "tool_calls": sum([tally.tool_calls for tally in tallies]),
         "cost_usd": round(sum(costs), 10) if costs else None,
         "reported": any(tally.reported for tally in tallies),
-        "lower_bound": incomplete or any(t.without_usage or t.unfinished for t in tallies),
-        "unpriced": tuple(sorted({t.model or "unknown" for t in tallies if t.unpriced})),
+        "lower_bound": incomplete
+        or any(t.without_usage or t.unfinished or t.surcharged for t in tallies),
+        "unpriced": tuple(sorted({name for tally in tallies for name in tally.unpriced})),
     }

@@ -3,7 +3,10 @@
 from retold.model.value import Value
 
 _STANDARD = frozenset(
-    {"", "standard", "default", "auto", "on_demand", "unspecified", "global", "not_available"}
+    {
+        *("", "standard", "standard_only", "default", "auto", "on_demand", "unspecified"),
+        *("global", "not_available"),
+    }
 )
 
 

@@ -8,13 +8,15 @@ from functools import cache, partial
 from pathlib import Path
 
 from retold.home import data_folder
-from retold.model.usage import Usage
+from retold.model.usage import Usage, unless_standard
 from retold.pricing import published, user
-from retold.pricing.rates import Period, cost_of
+from retold.pricing.rates import Period, Terms, cost_of, unlike_text
 
 Pricer = Callable[[str | None, datetime | None, Usage, int], float | None]
-"""`(model, time, usage, requests)` to US dollars, or to None where the price is unknown."""
-_Prices = Callable[[str], list[Period]]
+"""`(model, time, usage, requests)` to US dollars, or to None where the price is unknown.
+
+A cost that lacks only a surcharge is an `AtLeast`."""
+_Prices = Callable[[Terms], list[Period]]
 
 
 def price_file() -> Path:
@@ -32,6 +34,7 @@ def edition() -> str:
 def pricer() -> Pricer:
     """A pricer for the user's price file as it is when a price is first needed."""
     prices: _Prices | None = None
+    known: dict[object, tuple[list[Period], Terms]] = {}
 
     def price(
         model: str | None, time: datetime | None, usage: Usage, requests: int
@@ -39,13 +42,24 @@ def pricer() -> Pricer:
         nonlocal prices
         if usage.cost_usd is not None or not model:
             return usage.cost_usd
-        prices = prices or _current()
-        time = time or datetime.now(UTC)
-        own = prices(model)
+        key = (model, usage.host, usage.tier, usage.speed, usage.region)
+        if (found := known.get(key)) is None:
+            prices = prices or _current()
+            # A recording by hand may spell out the standard.
+            terms = Terms(model, usage.host, *map(unless_standard, key[2:]))
+            found = known[key] = prices(terms), terms
+        (own, terms), time = found, time or datetime.now(UTC)
         cost = cost_of(own, time, usage, requests) if own else None
-        return cost_of(published.periods(model), time, usage, requests) if cost is None else cost
+        return cost_of(published.periods(terms), time, usage, requests) if cost is None else cost
 
     return price
+
+
+def unpriced_name(model: str | None, usage: Usage) -> str:
+    """The model, with whatever else a price for this request would have to cover."""
+    terms = [f"{name} {word}" for name in ("tier", "speed") if (word := getattr(usage, name))]
+    named = ", ".join(terms + unlike_text(usage))
+    return f"{model} ({named})" if model and named else model or "unknown"
 
 
 def _current() -> _Prices:
@@ -55,7 +69,7 @@ def _current() -> _Prices:
     except (FileNotFoundError, NotADirectoryError):
         if "RETOLD_PRICES" in os.environ:
             raise
-        return lambda model: []
+        return lambda terms: []
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The user's price file: TOML, with one `[[price]]` table for each model and date."""
+"""The user's price file: TOML, with one `[[price]]` table for each model, date and terms."""
 
 from datetime import UTC, date, datetime, time
 from fnmatch import fnmatchcase
@@ -8,9 +8,16 @@ from typing import Annotated
 import msgspec
 
 from retold.errors import Unreadable
-from retold.pricing.rates import Period, Rates
+from retold.model.usage import unless_standard
+from retold.pricing.rates import MODALITIES, ModalityRates, Period, Rates, Terms
 
 Dollars = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
+
+
+class _Modality(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    input: Dollars | None = None
+    output: Dollars | None = None
+    cache_read: Dollars | None = None
 
 
 class Price(msgspec.Struct, forbid_unknown_fields=True):
@@ -20,7 +27,15 @@ class Price(msgspec.Struct, forbid_unknown_fields=True):
     cache_read: Dollars | None = None
     cache_write: Dollars | None = None
     cache_write_1h: Dollars | None = None
+    per_search: Dollars | None = None
+    audio: _Modality = _Modality()
+    image: _Modality = _Modality()
+    video: _Modality = _Modality()
     since: date = date.min
+    tier: str | None = None
+    speed: str | None = None
+    host: str | None = None
+    region: str | None = None
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,14 +52,34 @@ def read(path: Path) -> list[Price]:
         ) from None
 
 
-def periods(prices: list[Price], model: str) -> list[Period]:
-    own = [price for price in prices if fnmatchcase(model.lower(), price.model.lower())]
-    return [_period(price) for price in sorted(own, key=lambda price: price.since)]
+def periods(prices: list[Price], terms: Terms) -> list[Period]:
+    """A price that names the request's host or region outranks one that holds for any."""
+    own = [price for price in prices if _applies(price, terms)]
+    own.sort(key=lambda price: (bool(price.region), bool(price.host), price.since))
+    return [_period(price, terms) for price in own]
 
 
-def _period(price: Price) -> Period:
+def _applies(price: Price, terms: Terms) -> bool:
+    return (
+        _fits(terms.model, price.model)
+        and (unless_standard(price.tier), unless_standard(price.speed)) == (terms.tier, terms.speed)
+        and _fits(terms.host, price.host)
+        and _fits(terms.region or "global", price.region)
+    )
+
+
+def _fits(name: str | None, pattern: str | None) -> bool:
+    return pattern is None or fnmatchcase((name or "").lower(), pattern.lower())
+
+
+def _period(price: Price, terms: Terms) -> Period:
     read = price.input if price.cache_read is None else price.cache_read
     write = price.input if price.cache_write is None else price.cache_write
     write_1h = write if price.cache_write_1h is None else price.cache_write_1h
-    rates = Rates(0, price.input, price.output, read, write, write_1h, reasoning=price.output)
-    return Period([rates], since=datetime.combine(price.since, time(), UTC))
+    audio, image, video = (
+        ModalityRates(*msgspec.structs.astuple(getattr(price, name))) for name in MODALITIES
+    )
+    text = (price.input, price.output, read, write, write_1h, price.output)
+    rates = Rates(0, *text, price.per_search, audio=audio, image=image, video=video)
+    premium = None if terms.region and not price.region else 1.0
+    return Period([rates], datetime.combine(price.since, time(), UTC), premium=premium)

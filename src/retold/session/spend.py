@@ -8,7 +8,8 @@ import msgspec
 from retold.model.history import Attempt
 from retold.model.usage import Usage
 from retold.model.value import Value
-from retold.pricing import pricer
+from retold.pricing import pricer, unpriced_name
+from retold.pricing.rates import AtLeast
 from retold.session.session import Span
 
 COUNTS = (
@@ -32,7 +33,7 @@ class Spend(Value, frozen=True, omit_defaults=False):
     """Whether any usage was recorded. If not, the counts are unknown, not zero."""
     lower_bound: bool = False
     unpriced: tuple[str, ...] = ()
-    """The models whose requests are missing from the cost."""
+    """The models whose requests are missing from the cost, each with any tier or modality."""
 
     def __add__(self, other: "Spend") -> "Spend":
         costs = [cost for cost in (self.cost_usd, other.cost_usd) if cost is not None]
@@ -75,7 +76,7 @@ def spend_of(attempts: Iterable[Attempt]) -> Spend:
         usages.append(attempt.usage)
         cost = price(attempt.model, attempt.time, attempt.usage, attempt.requests)
         if cost is None:
-            unpriced.add(attempt.model or "unknown")
+            unpriced.add(unpriced_name(attempt.model, attempt.usage))
         else:
             costs.append(cost)
     if not usages:
@@ -85,7 +86,7 @@ def spend_of(attempts: Iterable[Attempt]) -> Spend:
         **{name: getattr(total, name) for name in COUNTS},
         cost_usd=sum(costs) if costs else None,
         reported=bool(total.input_tokens or total.output_tokens) or not total.lower_bound,
-        lower_bound=silent or total.lower_bound,
+        lower_bound=silent or total.lower_bound or AtLeast in map(type, costs),
         unpriced=tuple(sorted(unpriced)),
     )
 
