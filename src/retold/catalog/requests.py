@@ -27,6 +27,8 @@ class Request(Value, frozen=True, array_like=True):
     requests: int
     billed: bool = True
     """If not, it is never priced, and nothing is missing where it has no usage."""
+    unpriced: tuple[str, ...] = ()
+    """What a source says that its own total leaves out."""
 
 
 def requests_of(span: Span) -> list[Request]:
@@ -106,7 +108,9 @@ def _as_stated(span: Span, totals: Totals, found: list[Request]) -> list[Request
         ]
     time, model = (found[-1].time, found[-1].model) if found else (None, span.meta.model)
     key = -_key(span.meta.id, "totals", stated)
-    return [*found, Request(key, time, model, Usage(**rest), 0, 0, billed=False)]
+    usage = Usage(**rest, lower_bound=totals.lower_bound)
+    unpriced = () if totals.cost_usd is None else totals.unpriced
+    return [*found, Request(key, time, model, usage, 0, 0, billed=False, unpriced=unpriced)]
 
 
 def _states_tokens(totals: Totals) -> bool:

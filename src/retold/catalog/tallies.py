@@ -73,6 +73,7 @@ def tallies_of(requests: Iterable[Request], undated: float) -> list[Tally]:
         ]
         costs = [cost for cost, _ in prices if cost is not None]
         unpriced = {unpriced_name(model, usage) for cost, usage in prices if cost is None}
+        unpriced.update(*[request.unpriced for request in group])
         total = added(usages)
         tallies.append(
             Tally(

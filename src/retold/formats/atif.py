@@ -16,7 +16,7 @@ from retold.model.config import Config, ToolSpec
 from retold.model.taint import Taint
 from retold.model.tools import Kind
 from retold.model.transcript import Transcript
-from retold.model.usage import Totals, Usage
+from retold.model.usage import Totals, Usage, with_terms
 from retold.model.value import Json, moment
 
 _CACHE_WRITES = "cache_creation_input_tokens"
@@ -245,7 +245,7 @@ class _Reader:
             cost_usd=cost,
             lower_bound=prompt is None or completion is None,
         )
-        return None if usage == _NOTHING else usage
+        return None if usage == _NOTHING else with_terms(usage, atif.marker(metrics.extra))
 
     def _figure(self, stated: Any) -> Any:
         """From any producer but retold, a zero is a figure that was not worked out."""

@@ -1,7 +1,10 @@
 """What one model request used, in the same terms for every provider."""
 
-from retold.model.value import Value
+import msgspec
 
+from retold.model.value import Json, Value
+
+_TERMS = ("tier", "speed", "region", "host", "audio", "image", "video")
 _STANDARD = frozenset(
     {
         *("", "standard", "standard_only", "default", "auto", "on_demand", "unspecified"),
@@ -67,3 +70,17 @@ def unless_standard(word: object) -> str | None:
     if not isinstance(word, str) or word in _STANDARD or (word := word.lower()) in _STANDARD:
         return None
     return word
+
+
+def terms_of(usage: Usage) -> Json:
+    """What its price depends on beside its counts, for a format that has no fields for that."""
+    given: Json = msgspec.to_builtins(usage)
+    return {name: given[name] for name in _TERMS if name in given}
+
+
+def with_terms(usage: Usage, terms: Json) -> Usage:
+    known = {name: terms[name] for name in _TERMS if name in terms}
+    try:
+        return msgspec.convert(msgspec.to_builtins(usage) | known, Usage) if known else usage
+    except msgspec.ValidationError:
+        return usage

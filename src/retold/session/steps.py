@@ -11,6 +11,7 @@ from retold.model import atif
 from retold.model.blocks import Block, Media, Reasoning, Text, ToolResult, text_of
 from retold.model.history import Attempt, Call, Message, Rewrite
 from retold.model.tools import infer
+from retold.model.usage import terms_of
 from retold.model.value import Json
 from retold.pricing import Pricer
 
@@ -147,6 +148,11 @@ def _metrics(attempt: Attempt, price: Pricer) -> atif.Metrics | None:
     if usage.reasoning_tokens:
         extra["reasoning_tokens"] = usage.reasoning_tokens
     cost = price(attempt.model, attempt.time, usage, attempt.requests)
+    if cost is not None:
+        cost = float(cost)
+    elif terms := terms_of(usage):
+        # Without them, a reader would price the step as standard.
+        extra["retold"] = terms
     return atif.Metrics(
         usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, cost, extra or None
     )
