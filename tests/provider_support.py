@@ -1,16 +1,20 @@
 """Driving the decoders and the exchange logic as capture does, without a connection."""
 
 import json
+import re
 from itertools import count
 
+import httpx2
 from mock_provider import Reply, Seen, render
 from support import load
 
+import retold
 from retold.model import events as e
 from retold.providers import PROVIDERS, provider_at
 from retold.providers.exchange import news
 from retold.session.fold import Fold, fold
 
+DAY = "2026-11-02"
 PATHS = {
     "anthropic": "/v1/messages",
     "openai": "/v1/chat/completions",
@@ -90,3 +94,78 @@ class Tape:
 
 def _words(message):
     return "+".join(getattr(block, "name", None) or block.text for block in message.content)
+
+
+def har_entry(provider, answer, url=None, status=200, headers=(), second=0, **asked):
+    """One exchange. `answer` is a whole body, or a stream's bytes."""
+    prompt = {"role": "user", "content": "Go"}
+    sent = {"model": "m", "messages": [prompt]}
+    if provider == "responses":
+        sent = {"model": "m", "input": "Go"}
+    elif provider == "gemini":
+        sent = {"contents": [{"parts": [{"text": "Go"}]}]}
+    return {
+        "startedDateTime": f"{DAY}T10:00:{second:02}Z",
+        "request": {
+            "method": "POST",
+            "url": url or f"http://127.0.0.1{PATHS[provider]}",
+            "postData": {"text": json.dumps(sent | asked)},
+        },
+        "response": {
+            "status": status,
+            "headers": [{"name": name, "value": value} for name, value in headers],
+            "content": {"text": answer.decode() if type(answer) is bytes else json.dumps(answer)},
+        },
+    }
+
+
+def from_har(folder, *entries):
+    path = folder / "traffic.har"
+    path.write_text(json.dumps({"log": {"entries": entries}}), "utf-8")
+    return retold.read(path)
+
+
+def captured(folder, *entries):
+    """The same exchanges as a recording client sees them. Its transport sends nothing."""
+    responses = (entry["response"] for entry in entries)
+
+    def answer(request):
+        response = next(responses)
+        headers = [(header["name"], header["value"]) for header in response["headers"]]
+        return httpx2.Response(
+            response["status"], headers=headers, text=response["content"]["text"]
+        )
+
+    http = retold.http_client(transport=httpx2.MockTransport(answer))
+    with retold.record(folder / "traffic.jsonl"):
+        for sent in (entry["request"] for entry in entries):
+            http.request(sent["method"], sent["url"], content=sent["postData"]["text"])
+    # Prices change, so it is dated as the entries are.
+    log = folder / "traffic.jsonl"
+    log.write_text(re.sub(r'(?<="time":")[\d-]+', DAY, log.read_text("utf-8")), "utf-8")
+    return retold.read(log)
+
+
+def completion(message=None, finish="stop", **more):
+    choice = {"message": {"role": "assistant"} | (message or {"content": "Done"})}
+    return {"id": "c1", "model": "m", "choices": [choice | {"finish_reason": finish}]} | more
+
+
+def anthropic_answer(*blocks, stop="end_turn", **more):
+    content = blocks or [{"type": "text", "text": "Done"}]
+    return {
+        "type": "message",
+        "id": "m1",
+        "model": "m",
+        "content": content,
+        "stop_reason": stop,
+    } | more
+
+
+def response_of(*items, **more):
+    return {"id": "r1", "model": "m", "status": "completed", "output": items} | more
+
+
+def candidate(*parts, finish="STOP", **more):
+    content = {"role": "model", "parts": parts or [{"text": "Done"}]}
+    return {"candidates": [{"content": content, "finishReason": finish}]} | more

@@ -391,7 +391,7 @@ def test_gemini_runs_code_and_remote_tools_itself():
     session, _ = decoded("gemini", sse(gemini(*parts, finishReason="STOP")))
     assert [(c.block.name, c.status) for c in session.calls()] == [
         ("code_execution", "error"),
-        ("mcp", "ok"),
+        ("mcp", "unknown"),
     ]
     assert retold.messages_for(session, "gemini")[-1]["parts"] == parts
 

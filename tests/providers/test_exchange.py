@@ -104,7 +104,7 @@ def test_gemini_results_without_ids_pair_by_name_and_its_chunks_are_one_answer()
     contents += [{"parts": [{"functionResponse": {"name": n, "response": r}} for n, r in answers]}]
     assert kinds(tape.send({"contents": contents}, "Ok")) == ["Returned"] * 3
     told = [(call.results[0].text, call.status) for call in tape.session.calls()]
-    assert told == [("1", "ok"), ("no", "error"), ('{"n":2}', "ok")]
+    assert told == [("1", "unknown"), ("no", "error"), ('{"n":2}', "unknown")]
     assert kinds(tape.send({"contents": contents})) == ["truncating"]
 
 
@@ -197,7 +197,7 @@ def test_a_conversation_that_is_taken_up_again_is_not_copied():
     tape.send(turns("side"), "SIDE")
     tape.send([user("a"), model(None, ("f", "1")), tool("1", "r")], "A")
     assert tape.convo == ["a", "f", "r", "A"]
-    assert (len(tape.session.history), next(tape.session.calls()).status) == (6, "ok")
+    assert (len(tape.session.history), next(tape.session.calls()).status) == (6, "unknown")
 
 
 def test_results_that_a_rewrite_brings_in_are_taint():
@@ -263,7 +263,7 @@ def test_results_recorded_by_hand_merge_and_keep_their_status(wording):
     changes = tape.send(sent, "A")
     assert kinds(changes) == ["in_place"] * (wording != "boom") + ["Returned"]
     assert [[r.status for r in call.results] for call in tape.session.calls()] == [
-        ["ok"],
+        ["unknown"],
         ["error"],
         ["ok"],
     ]
@@ -287,7 +287,10 @@ def test_a_result_for_an_ended_run_joins_its_call_and_goes_before_the_prompt():
         )
         tape.send([user("a"), model(None, ("f", "1")), tool("1", "late"), user("b")], "B")
         assert tape.convo == ["a", "f", "late", "b", "B"]
-        assert (next(tape.session.calls()).status, tape.session.runs[1].prompt.text) == ("ok", "b")
+        assert (next(tape.session.calls()).status, tape.session.runs[1].prompt.text) == (
+            "unknown",
+            "b",
+        )
 
 
 def test_a_config_changes_only_when_it_does_and_keeps_what_was_declared():

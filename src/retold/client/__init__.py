@@ -154,7 +154,7 @@ def complete(
         message = f"no answer from {urlsplit(url).hostname}: {str(error) or type(error).__name__}"
         raise ModelError(Failure(message)) from error
 
-    decoder = PROVIDERS[provider].decoder("reply", response.status_code, response.headers)
+    decoder = PROVIDERS[provider].decoder("reply", response.status_code, response.headers, url)
     session = fold([*decoder.feed(response.content), *decoder.close()])
     if decoder.failure:
         raise ModelError(decoder.failure)

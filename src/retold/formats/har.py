@@ -6,6 +6,7 @@ for a title, becomes a subagent.
 
 import base64
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,11 +17,13 @@ from retold.errors import Unreadable
 from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.value import Value, moment
-from retold.providers import Provider, provider_at
-from retold.providers.exchange import affinity, news
-from retold.providers.failures import Failure
+from retold.providers import PROVIDERS, Provider, is_compaction, provider_at
+from retold.providers.decoder import Decoder
+from retold.providers.exchange import affinity, is_about_spend, news, opening
+from retold.providers.failures import CUT_SHORT, Failure
 from retold.providers.leading import leading_events
-from retold.providers.wire import Request
+from retold.providers.unread import UnreadDecoder, is_unread
+from retold.providers.wire import Request, listed
 from retold.session.fold import Fold
 
 MAX_OPEN = 256
@@ -30,6 +33,7 @@ MAX_OPEN = 256
 class Body(Value, frozen=True):
     text: str | None = None
     encoding: str | None = None
+    size: Any = None
 
     @property
     def data(self) -> bytes:
@@ -46,6 +50,12 @@ class Sent(Value, frozen=True, rename="camel"):
 class Received(Value, frozen=True):
     status: int = 0
     content: Body | None = None
+    headers: Any = None
+
+    @property
+    def named_headers(self) -> dict[str, str]:
+        given = (header for header in listed(self.headers) if isinstance(header, dict))
+        return {str(header.get("name")).lower(): str(header.get("value")) for header in given}
 
 
 class Entry(Value, frozen=True, rename="camel"):
@@ -69,18 +79,28 @@ def events(source: Source) -> Iterator[e.Event]:
         except msgspec.ValidationError as error:
             yield reader.problem(number, f"it cannot be read ({error}); skipped", lost=True)
             continue
-        if entry.request.method.upper() == "POST" and (provider := provider_at(entry.request.url)):
+        sent = entry.request
+        provider = provider_at(sent.url) if sent.method.upper() == "POST" else None
+        text = (sent.post_data and sent.post_data.text) or ""
+        body = text.encode(errors="replace")
+        if provider or is_compaction(sent.url) or is_unread(sent.method, sent.url, body):
             exchanges.append((number, provider, entry))
-    if not exchanges:
+    if not any(provider for _, provider, _ in exchanges):
         raise Unreadable(
-            f"{source.name}: a HAR file with no request to a model. retold reads those to "
+            f"{source.name}: a HAR file with no request to a model that retold reads: "
             "Anthropic Messages, OpenAI Chat Completions and Responses, and Gemini."
         )
     # The format does not promise an order.
     if all(moment(entry.started_date_time) for _, _, entry in exchanges):
         exchanges.sort(key=lambda exchange: moment(exchange[2].started_date_time) or 0)
-    for exchange in exchanges:
-        reader.read(*exchange)
+    # What is beside the conversations needs one to belong to.
+    first = next(exchange for exchange in exchanges if exchange[1])
+    exchanges.remove(first)
+    for number, provider, entry in (first, *exchanges):
+        if provider:
+            reader.read(number, provider, entry)
+        else:
+            reader.read_aside(number, entry)
     session = reader.folding.session
     yield from leading_events(session) or session.events
 
@@ -116,8 +136,20 @@ class _Reader:
         asked += news(self.folding.thread(subagent), request, attempt) if request else ()
         self._fold(asked or [e.Responded(attempt)], subagent, began, number)
         took = timedelta(milliseconds=min(max(entry.time or 0, 0), 1e9))
-        answered = self._response(number, provider, entry.response or Received())
+        answered = self._response(number, provider.decoder, entry, request)
         self._fold(answered, subagent, began and began + took, number)
+
+    def read_aside(self, number: int, entry: Entry) -> None:
+        """A compaction, or a request that is not read. It goes with the latest conversation."""
+        decoding: type[Decoder] = UnreadDecoder
+        opened, request, sent = e.Responded(str(number), aside=True), None, entry.request
+        if is_compaction(sent.url):
+            decoding = PROVIDERS["responses"].decoder
+            with suppress(ValueError):
+                request = PROVIDERS["responses"].request((sent.post_data or Body()).data)
+                opened = opening(request, str(number), aside=True)
+        told = filter(is_about_spend, self._response(number, decoding, entry, request))
+        self._fold([opened, *told], self.open[-1], moment(entry.started_date_time), number)
 
     def _conversation(self, request: Request | None, number: int) -> str | None:
         if request is None or not self.open:
@@ -134,18 +166,28 @@ class _Reader:
                 best, top = subagent, score
         return best
 
-    def _response(self, number: int, provider: Provider, response: Received) -> list[e.Event]:
-        decoder = provider.decoder(str(number), response.status)
+    def _response(
+        self, number: int, decoding: type[Decoder], entry: Entry, request: Request | None
+    ) -> list[e.Event]:
+        response = entry.response or Received()
         if response.status <= 0:
-            return decoder.close(Failure("the request got no response"))
+            return decoding(str(number)).close(Failure("the request got no response"))
+        config, body = request.config if request else None, response.content or Body()
+        decoder = decoding(
+            str(number), response.status, response.named_headers, entry.request.url, config
+        )
         try:
-            data = (response.content or Body()).data
+            data = body.data
         except ValueError:
             data = b""
-        if data or response.status >= 300:
-            return [*decoder.feed(data), *decoder.close()]
-        message = "its response's body was not saved; export the HAR with content"
-        return [self.problem(number, message, lost=True), e.Responded(str(number), stop="unknown")]
+        if not (data or response.status >= 300 or decoding is UnreadDecoder):
+            message = "its response's body was not saved; export the HAR with content"
+            lost = self.problem(number, message, lost=True)
+            return [lost, e.Responded(str(number), stop="unknown")]
+        events = [*decoder.feed(data), *decoder.close()]
+        if decoder.failure is CUT_SHORT and type(body.size) is int and body.size > len(data):
+            events.append(self.problem(number, "only part of its response was saved", lost=True))
+        return events
 
     def _fold(
         self, events: list[e.Event], subagent: str | None, time: datetime | None, number: int

@@ -11,17 +11,23 @@ REASONS = {
     "cost_budget": "the run used up its budget of cost",
     "loop": "the run was ended because it went in circles",
     "no_output": "the model gave no output",
+    "incomplete": "the provider ended the answer before it was complete",
 }
 """By stop cause. They are fixed words, so any view may show them."""
 
 _WORDS = {
     "refusal": "refusal",
     "safety": """content_filter safety recitation blocklist prohibited_content spii model_armor
-        jailbreak image_safety image_prohibited_content image_recitation guardrail_intervened""",
+        jailbreak image_safety image_prohibited_content image_recitation guardrail_intervened
+        prompt_blocked language escalation sensitive bio_policy cyber_policy moderation_blocked
+        content_policy_violation image_content_policy_violation misalignment_policy_violation""",
     "max_tokens": "max_tokens length max_output_tokens",
     "context_window": "model_context_window_exceeded model_length",
     "malformed_call": "malformed_function_call unexpected_tool_call",
-    "max_turns": "max_tool_calls too_many_tool_calls",
+    "max_turns": "max_tool_calls too_many_tool_calls max_messages",
+    "incomplete": """incomplete cancelled other image_other no_image malformed_response
+        missing_thought_signature pup_limited_disabled reasoning_deadline_exceeded server_timeout
+        insufficient_system_resource""",
 }
 _CAUSES = {word: cause for cause, words in _WORDS.items() for word in words.split()}
 

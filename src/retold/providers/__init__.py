@@ -103,6 +103,11 @@ def provider_at(url: str) -> Provider | None:
     return next((p for p in PROVIDERS.values() if re.search(f"(?:{p.path})/?$", path)), None)
 
 
+def is_compaction(url: str) -> bool:
+    """Whether a POST to it has OpenAI compact a conversation: billed, but no turn of it."""
+    return _path(url).rstrip("/").endswith("/responses/compact")
+
+
 def provider_named(name: str) -> Provider:
     if name not in PROVIDERS:
         raise RetoldError(f"there is no provider {name!r}; choose one of {', '.join(PROVIDERS)}")

@@ -4,6 +4,7 @@ The events do not depend on how the bytes were chunked. A decoder never raises: 
 read becomes a problem, and a response that does not reach its end becomes a failed attempt.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -11,14 +12,22 @@ import msgspec
 
 from retold.model import events as e
 from retold.model.blocks import Block, Citation, Reasoning, Text, ToolCall, parse_arguments
-from retold.model.usage import Usage
+from retold.model.config import Config
+from retold.model.usage import Usage, unless_standard
 from retold.model.value import loads
+from retold.providers.billing import host_at, region_of
 from retold.providers.failures import CUT_SHORT, Failure, failure_of
 from retold.providers.splitting import MAX_PENDING, Splitter, TooLarge, documents
-from retold.providers.wire import MISSHAPEN, as_value, made_up_id
+from retold.providers.wire import MISSHAPEN, as_value, made_up_id, settings_of
 
 MAX_PROBLEMS = 20
 """For one response. The last one says that there are more."""
+
+_CALL_KINDS = re.compile(r"(?i)tool|call|function|exec|command|shell|(?<![a-z])action|mcp|_use\b")
+_CALL_KEYS = re.compile(
+    rb'(?i)"(?:arguments|args|input|command|call_?id|tool_?(?:calls?|use|name)|function_?call)"\s*:'
+)
+_WAITING = ("tool_use", "tool_calls", "function_call")
 
 
 class Shape(msgspec.Struct, gc=False):
@@ -32,9 +41,18 @@ class Decoder:
     """From one event's JSON, or a whole body's, to what `take` wants."""
 
     def __init__(
-        self, attempt: str, status: int = 200, headers: Mapping[str, str] | None = None
+        self,
+        attempt: str,
+        status: int = 200,
+        headers: Mapping[str, str] | None = None,
+        url: str = "",
+        config: Config | None = None,
     ) -> None:
-        self.attempt, self.status, self.headers = attempt, status, headers
+        self.attempt, self.status, self.headers, self.url = attempt, status, headers, url
+        asked = settings_of(config, config.provider or "") if config else {}
+        self.tier: object = asked.get("service_tier") or asked.get("serviceTier")
+        """The one that was asked for, until the response says which it got. So is `speed`."""
+        self.speed: object = asked.get("speed")
         self.failure: Failure | None = None
         self.finished = False
         """The provider has marked the response's end."""
@@ -48,6 +66,9 @@ class Decoder:
         self._open_calls: dict[int, Any] = {}
         self._facts: dict[str, Any] = {}
         self._problems: set[str] = set()
+        self._lost = False
+        self._data: bytes | bytearray = b""
+        """The JSON that is being read."""
         self._splitter: Splitter | None = Splitter(None if status < 300 else False)
 
     def take(self, chunk: Any) -> None:
@@ -66,6 +87,7 @@ class Decoder:
         except TooLarge:
             message = f"one piece of the response is over {MAX_PENDING // 2**20} MiB"
             self.fail(Failure(f"{message}; the rest was not read", retryable=False))
+            self.lose(message)
             self._splitter = None
             out += self._end(None)
         return out
@@ -87,8 +109,11 @@ class Decoder:
                 self._read(data, may_be_torn=True)
             for document in documents(text):
                 self._read(document.encode(), may_be_torn=not self.finished)
+            if text and not (self.finished or self.failure or failure or splitter.streamed):
+                self.lose("the response's body cannot be read")
             if text and not (self._facts or self.blocks or _is_torn(text)):
                 failure = failure or failure_of(self.status, f"not a model's response: {text}")
+                self.lose("the response's body cannot be read")
         return self.out + self._end(failure)
 
     def _end(self, failure: Failure | None) -> list[e.Event]:
@@ -98,6 +123,8 @@ class Decoder:
             self.wind_up()
         except MISSHAPEN as error:
             self._damaged(error, "")
+        if self._facts.get("stop") in _WAITING and ToolCall not in map(type, self.blocks):
+            self.lose("the response stopped for a call, and none is in it")
         if not self.finished:
             self.fail(failure or CUT_SHORT)
             if failure and self.failure is failure and failure.kind == "subject":
@@ -106,6 +133,7 @@ class Decoder:
         return self.out
 
     def _read(self, data: bytes | bytearray, may_be_torn: bool = False) -> None:
+        self._data = data
         try:
             try:
                 chunk = self.parse(data)
@@ -123,25 +151,52 @@ class Decoder:
         message = f"a piece of the response cannot be read ({error}); skipped"
         self._problem(e.Problem("damaged", message, lost=True, record=text.strip() or None))
 
-    def unknown(self, what: str, record: Any = None) -> None:
-        self._problem(e.Problem("unknown", f"{what} is not understood; skipped", record=record))
+    def may_be_call(self, kind: str = "") -> bool:
+        """Whether the JSON that is being read, which is of this type, looks like part of a call."""
+        return bool(_CALL_KINDS.search(kind) or _CALL_KEYS.search(self._data))
+
+    def unknown(self, what: str, lost: bool) -> None:
+        self._problem(e.Problem("unknown", f"{what} is not understood", lost=lost))
+
+    def lose(self, why: str) -> None:
+        """Say that calls may be missing, unless something has said so."""
+        if not self._lost:
+            self._problem(e.Problem("missing", why, lost=True))
 
     def _problem(self, problem: e.Problem) -> None:
+        self._lost |= problem.lost
         if len(self._problems) == MAX_PROBLEMS - 1:
             problem = e.Problem("damaged", "more of the response cannot be read", lost=True)
-        key = problem.message if problem.kind == "unknown" else str(len(self._problems))
+        key = (
+            f"{problem.message}{problem.lost}"
+            if problem.kind == "unknown"
+            else str(len(self._problems))
+        )
         if key not in self._problems and len(self._problems) < MAX_PROBLEMS:
             self._problems.add(key)
             self.out.append(problem)
 
     def note(self, **facts: str | Usage | None) -> None:
         """State those facts about the attempt that are news."""
+        if isinstance(usage := facts.get("usage"), Usage):
+            facts["usage"] = self.on_its_terms(usage)
         news: dict[str, Any] = {
             name: fact for name, fact in facts.items() if fact and fact != self._facts.get(name)
         }
         if news:
             self._facts |= news
             self.out.append(e.Responded(self.attempt, **news))
+
+    def on_its_terms(self, usage: Usage) -> Usage:
+        """With what changes the price of every turn of this response."""
+        host = host_at(self.url)
+        return msgspec.structs.replace(
+            usage,
+            tier=unless_standard(self.tier),
+            speed=unless_standard(self.speed),
+            region=usage.region or region_of(host),
+            host=usage.host or host,
+        )
 
     def finish(self, stop: str | None, usage: Usage | None = None) -> None:
         self.end_calls()
@@ -151,7 +206,7 @@ class Decoder:
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
             self.failure = failure
-            self.note(error=failure.message, error_kind=failure.kind)
+            self.note(stop=failure.stop, error=failure.message, error_kind=failure.kind)
 
     def fail_with(self, error: Any) -> None:
         self.fail(failure_of(self.status, error, self.headers))

@@ -47,6 +47,11 @@ def opening(request: Request, attempt: str, aside: bool = False) -> e.Responded:
     return e.Responded(attempt, model=config.model, provider=config.provider, aside=aside)
 
 
+def is_about_spend(event: e.Event) -> bool:
+    """An aside has no message for content to go in, and the conversation does not read it."""
+    return type(event) is e.Problem or (type(event) is e.Responded and not event.content)
+
+
 def affinity(thread: Thread, request: Request) -> float:
     """How well a request continues a conversation: 1 if it only adds to it, 0 if unrelated.
 

@@ -1,13 +1,14 @@
 """Whose fault a failed request is. Only its status and its error's type decide, never its words."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from retold.model.events import ErrorKind
 from retold.model.secrets import Masker
+from retold.model.stops import cause_of
 from retold.model.value import Value, json_text
 
 MAX_MESSAGE = 2000
@@ -20,6 +21,8 @@ class Failure(Value, frozen=True):
     status: int | None = None
     retry_after: float | None = None
     """The seconds that the provider asked for."""
+    stop: str | None = None
+    """The provider's word, where it is a safety filter that turned the request down."""
 
 
 CUT_SHORT = Failure("the response was cut short")
@@ -29,8 +32,8 @@ _TYPES = {
     400: """invalid_request_error invalid_request invalid_prompt context_length_exceeded
         request_too_large not_found_error model_not_found invalid_image invalid_image_format
         invalid_base64_image invalid_image_url invalid_image_mode image_too_large image_too_small
-        image_parse_error image_content_policy_violation image_file_too_large image_file_not_found
-        unsupported_image_media_type empty_image_file content_filter bio_policy
+        image_parse_error image_file_too_large image_file_not_found
+        unsupported_image_media_type empty_image_file
         exceed_context_size_error INVALID_ARGUMENT NOT_FOUND FAILED_PRECONDITION OUT_OF_RANGE""",
     401: """authentication_error permission_error invalid_api_key billing_error insufficient_quota
         billing_hard_limit_reached billing_not_active UNAUTHENTICATED PERMISSION_DENIED
@@ -43,6 +46,8 @@ _STATUS_OF = {name: status for status, names in _TYPES.items() for name in names
 
 def classify(status: int | None, *types: object) -> tuple[ErrorKind, bool]:
     """The kind of an error with this HTTP status and these types or codes, and whether to retry."""
+    if _safety_word(types):
+        return "subject", False
     named = [_STATUS_OF[name] for name in types if isinstance(name, str) and name in _STATUS_OF]
     # Keys and billing come first: an empty account is a 429, and Gemini's bad key a 400.
     if 401 in named:
@@ -55,6 +60,10 @@ def classify(status: int | None, *types: object) -> tuple[ErrorKind, bool]:
     return "infra" if status in (401, 402, 403, 407) or status < 400 else "subject", False
 
 
+def _safety_word(types: Iterable[object]) -> str | None:
+    return next((t for t in types if isinstance(t, str) and cause_of(t) == "safety"), None)
+
+
 def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None = None) -> Failure:
     """The failure that an error body, parsed or not, describes."""
     error = body[0] if isinstance(body, list) and body else body
@@ -65,6 +74,9 @@ def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None 
     listed = error.get("details")
     details = [d for d in listed if isinstance(d, dict)] if isinstance(listed, list) else []
     types = [error.get(key) for key in ("code", "status", "type")]
+    if isinstance(metadata := error.get("metadata"), dict) and "flagged_input" in metadata:
+        # OpenRouter's moderation answers with a 403, as a bad key would.
+        types.append("content_filter")
     kind, retryable = classify(status, *types, *(detail.get("reason") for detail in details))
 
     said = error.get("message", error.get("detail", error)) or ""
@@ -74,7 +86,8 @@ def failure_of(status: int | None, body: Any, headers: Mapping[str, str] | None 
     # Providers quote the key that they turn down.
     message = Masker().text(": ".join(filter(None, [label, words])) or "an unexplained error")
     delays = [detail.get("retryDelay") for detail in details]
-    return Failure(message, kind, retryable, status, retry_after(headers or {}, *delays))
+    wait = retry_after(headers or {}, *delays)
+    return Failure(message, kind, retryable, status, wait, _safety_word(types))
 
 
 def retry_after(headers: Mapping[str, str], *delays: object) -> float | None:

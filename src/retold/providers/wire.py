@@ -21,6 +21,8 @@ MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 """What reading JSON of an unexpected shape raises."""
 
 MADE_UP = "retold_"
+FAILED = ("error", "denied")
+"""The statuses that a model is told are errors. One that is unknown was not sent as one."""
 
 # They differ between requests that are made under the same config.
 _NOT_SETTINGS = ("stream", "stream_options", "cache_control", "previous_response_id")

@@ -127,8 +127,8 @@ class Recorder(EventRecorder):
         untrusted: bool | None = None,
     ) -> None:
         """A call's result. `private` and `untrusted` overrule its tool's declaration."""
-        if status not in ("ok", "error", "denied"):
-            raise RetoldError(f"a result's status is ok, error or denied, and not {status!r}")
+        if status not in ("ok", "error", "denied", "unknown"):
+            raise RetoldError(f"a result's status is ok, error, denied or unknown, not {status!r}")
         content: str | list[Part] = [_part(value)] if type(value) is Media else plain_text(value)
         call, cited = plain_text(call), _citations(citations) if citations else ()
         with self.lock:

@@ -8,7 +8,9 @@ from typing import Any, cast
 
 import httpx2
 
-from retold.recording.asking import asking
+from retold.providers import PROVIDERS, is_compaction
+from retold.providers.unread import is_unread
+from retold.recording.asking import Asking, asking
 from retold.recording.by_hand import Recorder
 from retold.recording.context import current, setting
 from retold.recording.conversations import OneConversation, Router
@@ -125,10 +127,25 @@ def _passing(
         yield None, None
         return
     asked = asking(request)
-    exchange = router.begin(asked, aside) if router and asked.kept else None
+    exchange = _begin(router, request, asked, aside) if router else None
     try:
         yield exchange, played(answerer(asked.ask), request) if answerer else None
     except BaseException as error:
         if exchange:
             exchange.finish(error)
         raise
+
+
+def _begin(router: Router, request: httpx2.Request, asked: Asking, aside: bool) -> Exchange | None:
+    if is_compaction(asked.url):
+        return router.begin(asked._replace(provider=PROVIDERS["responses"]), aside=True)
+    if asked.kept or is_unread(request.method, asked.url, _content(request)):
+        return router.begin(asked, aside)
+    return None
+
+
+def _content(request: httpx2.Request) -> bytes:
+    try:
+        return request.content
+    except httpx2.RequestNotRead:
+        return b""

@@ -7,20 +7,25 @@ from msgspec.structs import replace
 from retold.model import events as e
 from retold.model.value import json_text, loads
 from retold.providers.decoder import Decoder
-from retold.providers.exchange import news, opening
+from retold.providers.exchange import is_about_spend, news, opening
 from retold.providers.failures import CUT_SHORT, Failure
+from retold.providers.gemini.response import TIER_HEADER
+from retold.providers.unread import UnreadDecoder
 from retold.providers.wire import Request
 from retold.recording.asking import Asking
 from retold.recording.faults import describe
 from retold.recording.runs import EventRecorder
 from retold.recording.tape import MAX_BODY, Answer, Taper
 
-_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")
+_KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry", TIER_HEADER)
 _ABANDONED = Failure(f"{CUT_SHORT.message}: its caller stopped reading", "subject", False)
 
 
 class Exchange:
-    """`request` is what the provider's module made of it, or why it could not."""
+    """`request` is what the provider's module made of it, or why it could not.
+
+    One that is not to be kept is here only because it asks a model in an API that is not read.
+    """
 
     def __init__(
         self,
@@ -36,28 +41,31 @@ class Exchange:
         self.decoder: Decoder | None = None
         self.then: Callable[[], object] | None = None
         """Called when it is over, without the recorder's lock."""
+        unread = None if asked.kept else UnreadDecoder
+        self._decoding = asked.provider.decoder if asked.provider else unread
         self._taper = taper
         self._answer = Answer()
         self._chunks: list[bytes] = []
         self._size = 0
         with recorder.lock:
             recorder.journal.secrets |= asked.secrets
-            self.attempt = recorder.new_id() if asked.provider else ""
-            if asked.provider:
+            self.attempt = recorder.new_id() if self._decoding else ""
+            if self._decoding:
                 self._record(self._opening())
             recorder.unfinished[self] = lambda clean: self._end(None)
 
-    def respond(self, status: int, headers: Mapping[str, str]) -> None:
+    def respond(self, status: int, headers: Mapping[str, str], url: str) -> None:
         self._answer = Answer(status, {k: headers[k] for k in _KEPT_HEADERS if k in headers})
-        if self.asked.provider:
-            self.decoder = self.asked.provider.decoder(self.attempt, status, headers)
+        if self._decoding:
+            config = self.request.config if isinstance(self.request, Request) else None
+            self.decoder = self._decoding(self.attempt, status, headers, url, config)
 
     def feed(self, chunk: bytes) -> None:
         with self.recorder.lock:
             if self.over:
                 return
             self._size += len(chunk)
-            if self._size <= MAX_BODY:
+            if self.asked.kept and self._size <= MAX_BODY:
                 self._chunks.append(chunk)
             if self.decoder:
                 try:
@@ -77,7 +85,8 @@ class Exchange:
             self.then()
 
     def _opening(self) -> list[e.Event]:
-        request = self.request
+        if (request := self.request) is None:
+            return [e.Responded(self.attempt, aside=True)]
         if isinstance(request, Request):
             try:
                 if self.aside:
@@ -96,8 +105,8 @@ class Exchange:
         if isinstance(error, Exception):
             failure = Failure(describe(error))
             self._answer = replace(self._answer, failure=type(error).__name__)
-        if self.asked.provider and self._answer.status is None:
-            self.decoder = self.asked.provider.decoder(self.attempt)
+        if self._decoding and self._answer.status is None:
+            self.decoder = self._decoding(self.attempt)
         if self.decoder:
             try:
                 events = self.decoder.close(failure)
@@ -105,7 +114,8 @@ class Exchange:
             except Exception as fault:
                 events = self._give_up(fault)
             self._record(events)
-        self._keep()
+        if self.asked.kept:
+            self._keep()
 
     def _keep(self) -> None:
         ask, scrubbed = self.asked.ask, self.recorder.journal.scrubbed
@@ -132,7 +142,7 @@ class Exchange:
     def _record(self, events: Iterable[e.Event]) -> None:
         recorder = self.recorder
         for event in events:
-            if self.aside and not _is_about_spend(event):
+            if self.aside and not is_about_spend(event):
                 continue
             if type(event) is e.Delta:
                 recorder.write(event)
@@ -148,8 +158,3 @@ class Exchange:
             record = loads(scrubbed(json_text(event.record)))
             return replace(event, message=scrubbed(event.message), record=record)
         return event
-
-
-def _is_about_spend(event: e.Event) -> bool:
-    """An aside has no message for content to go in, and the conversation does not read it."""
-    return type(event) is e.Problem or (type(event) is e.Responded and not event.content)

@@ -17,7 +17,7 @@ from retold.recording.tape import Answer
 def tapped(response: httpx2.Response, exchange: Exchange | None) -> httpx2.Response:
     if exchange is None:
         return response
-    exchange.respond(response.status_code, response.headers)
+    exchange.respond(response.status_code, response.headers, str(response.request.url))
     if response.is_closed:
         # A mock transport or an event hook has read it already.
         exchange.feed(response.content)

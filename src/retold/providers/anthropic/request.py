@@ -82,7 +82,7 @@ def _result(block: Json) -> ToolResult:
         return ToolResult(call, parts or "", status, extra=extra)
     if kind == "web_search_tool_result" and isinstance(content, list):
         return ToolResult(call, citations=tuple(map(read_citation, content)), extra=extra)
-    if isinstance(content, dict) and "error_code" in content:
+    if isinstance(content, dict) and ("error_code" in content or content.get("return_code")):
         status = "error"
     return ToolResult(call, wire.as_text(content), status, extra=extra)
 
@@ -164,7 +164,7 @@ def _written_result(result: ToolResult) -> Json:
         found = loads(result.text) if content else [_citation(c) for c in result.citations]
         return written | {"content": found}
     written["content"] = content if isinstance(content, str) else list(map(_written, content))
-    if result.status != "ok":
+    if result.status in wire.FAILED:
         # An error may not be empty.
         written |= {"content": written["content"] or result.status, "is_error": True}
     return written

@@ -3,18 +3,21 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from retold.model import events as e
-from retold.model.anthropic_usage import AnthropicUsage
-from retold.model.blocks import Opaque, Reasoning, Text, ToolCall
+from retold.model.anthropic_usage import AnthropicUsage, as_refused
+from retold.model.blocks import Block, Opaque, Reasoning, Text, ToolCall
 from retold.model.usage import Usage
 from retold.model.value import Json
 from retold.providers.anthropic.request import NAME, read_block, read_citation
+from retold.providers.billing import as_charged
 from retold.providers.decoder import Decoder, Shape
 from retold.providers.failures import Failure
-from retold.providers.wire import rest, string
+from retold.providers.wire import object_at, rest, string
 
 _TEXT, _THINKING = Text(""), Reasoning("", provider=NAME)
+_NO_CALLS = ("redacted_thinking", "compaction", "fallback", "container_upload", "mcp_tool_listing")
 
 
 class Change(Shape):
@@ -57,7 +60,9 @@ class AnthropicDecoder(Decoder):
         self._model: str | None = None
         self._counts: Json = {}
         self._stop: str | None = None
+        self._stop_details: Json = {}
         self._refusals: dict[str, str | None] = {}
+        """The category in which each model declined, before another took over."""
 
     def take(self, chunk: Chunk) -> None:
         kind, delta = chunk.type, chunk.delta
@@ -85,23 +90,31 @@ class AnthropicDecoder(Decoder):
             self._stopped(chunk)
             self._finish()
         elif kind != "ping":
-            self.unknown(f"Anthropic's event {kind!r}")
+            self.unknown(f"Anthropic's event {kind!r}", self.may_be_call(kind))
 
     def _open(self, message: Chunk) -> None:
         self._id, self._model, self._stop = message.id, message.model, message.stop_reason
         self._counts = rest(message.usage or {})
         self.note(model=message.model, response_id=message.id)
         for index, block in enumerate(message.content or ()):
-            self.add(read_block(block), index)
+            self.add(self._block(block), index)
 
     def _begin(self, key: int, given: Any) -> None:
-        block = read_block(given)
-        if type(block) is ToolCall:
+        if type(block := self._block(given)) is ToolCall:
             self.begin_call(block, key)
-            return
-        self.add(block, key)
-        if given.get("type") == "fallback":
-            self.note(model=string(given["to"]["model"]))
+        else:
+            self.add(block, key)
+
+    def _block(self, given: Any) -> Block:
+        block, kind = read_block(given), isinstance(given, dict) and given.get("type")
+        if kind == "fallback":
+            self._model = string(given["to"]["model"])
+            self.note(model=self._model)
+            if "trigger" in given:
+                self._refusals[given["from"]["model"]] = object_at(given, "trigger").get("category")
+        elif type(block) is Opaque and kind not in _NO_CALLS:
+            self.unknown(f"Anthropic's block {kind!r}", lost=True)
+        return block
 
     def _change(self, key: int, delta: Change) -> None:
         if delta.partial_json is not None:
@@ -117,7 +130,10 @@ class AnthropicDecoder(Decoder):
             news = {"content": delta.content, "encrypted_content": delta.encrypted_content}
             self.amend(key, block=Opaque(NAME, block.data | rest(news)))
         elif delta.type not in ("text_delta", "thinking_delta", "signature_delta"):
-            self.unknown(f"Anthropic's delta {delta.type!r}")
+            in_call = key in self.places and type(self.blocks[self.places[key]]) is ToolCall
+            self.unknown(
+                f"Anthropic's delta {delta.type!r}", in_call or self.may_be_call(delta.type)
+            )
 
     def _end_block(self, key: int, incomplete: bool) -> None:
         if (index := self.places.get(key)) is None:
@@ -131,6 +147,7 @@ class AnthropicDecoder(Decoder):
     def _stopped(self, told: Change | Chunk) -> None:
         self._stop = told.stop_reason or self._stop
         if told.stop_details:
+            self._stop_details = told.stop_details
             extra = {NAME: {"stop_details": told.stop_details}}
             self.out.append(e.Responded(self.attempt, stop=self._stop, extra=extra))
 
@@ -142,10 +159,16 @@ class AnthropicDecoder(Decoder):
     def wind_up(self) -> None:
         self.note(usage=self._usage(lower_bound=self._stop is None))
         counts = msgspec.convert(self._counts, AnthropicUsage, strict=False)
-        self.out += counts.extra_turns(self.attempt, self._model, self._id, self._refusals)
+        for turn in counts.extra_turns(self.attempt, self._model, self._id, self._refusals):
+            usage = turn.usage and replace(self.on_its_terms(turn.usage), speed=turn.usage.speed)
+            self.out.append(replace(turn, usage=usage))
 
     def _usage(self, lower_bound: bool = False) -> Usage | None:
         if not self._counts:
             return None
         counts = msgspec.convert(self._counts, AnthropicUsage, strict=False)
-        return counts.usage(None, lower_bound, self._id)
+        self.tier, self.speed = counts.service_tier or self.tier, counts.speed or self.speed
+        usage = counts.usage(None, lower_bound, self._id)
+        if self._stop == "refusal" and "category" in self._stop_details:
+            usage = as_refused(usage, self._stop_details["category"])
+        return as_charged(usage, self._counts)

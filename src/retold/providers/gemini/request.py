@@ -12,6 +12,7 @@ from retold.model.blocks import (
     Media,
     Opaque,
     Reasoning,
+    Status,
     Text,
     ToolCall,
     ToolResult,
@@ -127,9 +128,25 @@ def _result(given: Json) -> ToolResult:
     return ToolResult(
         string(given.get("id")) or None,
         [Text(text), *media] if media else text,
-        "error" if response.get("error") else "ok",
+        status_of(response),
         extra=kept(NAME, {"name": given.get("name")}),
     )
+
+
+def status_of(response: Any) -> Status:
+    """`error` is the only sign that the API defines. The others are what frameworks write."""
+    said = camel(response) if isinstance(response, dict) else {}
+    code = next((said[key] for key in ("exitCode", "returncode") if key in said), None)
+    signs = (
+        False if said.get("error") else None,
+        code == 0 if type(code) is int else None,
+        said.get("success"),
+        not said["isError"] if "isError" in said else None,
+        {"success": True, "error": False}.get(str(said.get("status")).lower()),
+    )
+    if any(sign is False for sign in signs):
+        return "error"
+    return "ok" if any(sign is True for sign in signs) else "unknown"
 
 
 def accepts(block: Block, role: Role) -> bool:
@@ -173,8 +190,8 @@ def _written(block: Block, names: dict[str | None, str]) -> Json:
             return {"functionCall": call} | own(block, NAME)
         case ToolResult():
             response = parse_arguments(block.text)[0]
-            failed = block.status != "ok"
-            if not (isinstance(response, dict) and response and failed == ("error" in response)):
+            failed, says_so = block.status in wire.FAILED, status_of(response) == "error"
+            if not (isinstance(response, dict) and response and failed == says_so):
                 response = (
                     {"error": block.text or block.status} if failed else {"output": block.text}
                 )

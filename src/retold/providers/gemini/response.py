@@ -11,14 +11,22 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.model import events as e
-from retold.model.blocks import Citation, Reasoning, Text, ToolCall, ToolResult
-from retold.model.usage import Usage
+from retold.model.blocks import Citation, Opaque, Reasoning, Status, Text, ToolCall, ToolResult
+from retold.model.stops import cause_of
+from retold.model.usage import Modality, Usage
 from retold.model.value import Json
 from retold.providers.decoder import Decoder, Shape
-from retold.providers.gemini.request import NAME, SEARCH, SIGNATURE, read_part
+from retold.providers.gemini.request import NAME, SEARCH, SIGNATURE, read_part, status_of
 from retold.providers.wire import as_text, count, listed, string
 
 _TEXT, _REASONING = Text(""), Reasoning("", provider=NAME)
+_NO_CALLS = {
+    *(SIGNATURE, "text", "thought", "toolResponse", "codeExecutionResult", "audioTranscription"),
+    *("mediaResolution", "mediaProcessing"),
+}
+_MODALITIES = (("AUDIO",), ("IMAGE", "DOCUMENT"), ("VIDEO",))
+_OUTCOMES: dict[str, Status] = {"OUTCOME_OK": "ok", "OUTCOME_UNSPECIFIED": "unknown"}
+TIER_HEADER = "x-gemini-service-tier"
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d+)\]|\[['"](.*?)['"]\]""")
 
 
@@ -50,6 +58,8 @@ class GeminiDecoder(Decoder):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._named = False
+        self._model: str | None = None
+        self.tier = (self.headers or {}).get(TIER_HEADER) or self.tier
         self._counts = msgspec.Raw()
         self._grounding: Json = {}
         self._pages: list[Json] = []
@@ -62,12 +72,15 @@ class GeminiDecoder(Decoder):
 
     def take(self, chunk: Chunk) -> None:
         if not self._named:
-            self._named = True
+            self._named, self._model = True, chunk.model_version
             self.note(model=chunk.model_version, response_id=chunk.response_id)
         self._counts = chunk.usage_metadata or self._counts
+        if chunk.candidates is None and not chunk.error and self.may_be_call():
+            self.unknown("an event without candidates", lost=True)
         for candidate in chunk.candidates or ():
             if candidate.index:
-                self.unknown("a candidate after the first")
+                parts = (candidate.content and candidate.content.parts) or ()
+                self.unknown("a candidate after the first", any("text" not in p for p in parts))
                 continue
             for part in (candidate.content and candidate.content.parts) or ():
                 if len(part) == 1 and type(text := part.get("text")) is str:
@@ -82,7 +95,8 @@ class GeminiDecoder(Decoder):
             if candidate.finish_reason:
                 self._finish(candidate.finish_reason)
         if chunk.prompt_feedback and (reason := string(chunk.prompt_feedback.get("blockReason"))):
-            self._finish(reason)
+            # `OTHER` means something else as a reason to finish.
+            self._finish(reason if cause_of(reason) == "safety" else "PROMPT_BLOCKED")
         if chunk.error:
             self.fail_with(chunk.error)
 
@@ -94,7 +108,8 @@ class GeminiDecoder(Decoder):
             self._call(block, call)
         else:
             self.add(block)
-            self._server_work(part)
+            if type(block) is Opaque:
+                self._server_work(block.data)
 
     def _prose(self, block: Text | Reasoning, signature: str | None) -> None:
         key, blank = ("text", _TEXT) if type(block) is Text else ("thought", _REASONING)
@@ -133,23 +148,30 @@ class GeminiDecoder(Decoder):
             case {"toolCall": {"toolType": kind} as call} if kind == SEARCH:
                 queries = listed((call.get("args") or {}).get("queries"))
                 self._queries = [*(self._queries or ()), *queries]
-            case {"toolCall": {"toolType": str(kind)} as call} if kind != "URL_CONTEXT":
-                self._began(kind.lower(), call.get("args") or {}, ("tool", call.get("id")))
+            case {"toolCall": {"toolType": str(kind)} as call}:
+                if kind != "URL_CONTEXT":
+                    self._began(kind.lower(), call.get("args") or {}, ("tool", call.get("id")))
             case {"toolResponse": dict(told)} if ("tool", told.get("id")) in self.places:
-                self._ended(("tool", told.get("id")), as_text(told.get("response")))
+                response = told.get("response")
+                self._ended(("tool", told.get("id")), as_text(response), status_of(response))
             case {"executableCode": dict(code)}:
                 self._began("code_execution", code, "code")
             case {"codeExecutionResult": dict(ran)} if "code" in self.places:
-                self._ended("code", as_text(ran.get("output")), ran.get("outcome") == "OUTCOME_OK")
+                status = _OUTCOMES.get(ran.get("outcome") or "OUTCOME_UNSPECIFIED", "error")
+                self._ended("code", as_text(ran.get("output")), status)
+            case _:
+                for key in sorted(part.keys() - _NO_CALLS):
+                    if not key.endswith("Metadata"):
+                        self.unknown(f"Gemini's part {key!r}", lost=True)
 
     def _began(self, name: str, arguments: Any, key: Any) -> None:
         self.add(ToolCall("", name, arguments, server=True), key)
 
     def _ended(
-        self, key: Any, text: str = "", ok: bool = True, found: tuple[Citation, ...] = ()
+        self, key: Any, text: str = "", status: Status = "ok", found: tuple[Citation, ...] = ()
     ) -> None:
         call: Any = self.blocks[self.places[key]]
-        self.add(ToolResult(call.id, text, "ok" if ok else "error", citations=found))
+        self.add(ToolResult(call.id, text, status, citations=found))
 
     def _finish(self, reason: str) -> None:
         self._tell_the_rest()
@@ -167,7 +189,8 @@ class GeminiDecoder(Decoder):
         self._cite(grounding.get("groundingSupports") or [], found)
         for page in pages:
             self._began("web_fetch", {"url": page.get("retrievedUrl")}, "page")
-            self._ended("page", ok=str(page.get("urlRetrievalStatus")).endswith("_SUCCESS"))
+            fetched = str(page.get("urlRetrievalStatus")).endswith("_SUCCESS")
+            self._ended("page", status="ok" if fetched else "error")
         asked = [*(queries or ()), *(grounding.get("webSearchQueries") or ())]
         if asked or queries is not None or (any(c.url for c in found) and not pages):
             asked = list(dict.fromkeys(filter(None, asked)))
@@ -189,18 +212,35 @@ class GeminiDecoder(Decoder):
             self.out.append(e.Amended(self.attempt, at, citations=tuple(citations.values())))
 
     def _usage(self, lower_bound: bool) -> Usage | None:
-        counts = msgspec.json.decode(self._counts) if self._counts else None
+        counts: Any = msgspec.json.decode(self._counts) if self._counts else None
         if not count(counts, "promptTokenCount") and not count(counts, "candidatesTokenCount"):
             return None
         thoughts = count(counts, "thoughtsTokenCount")
+        traffic = as_text(counts.get("trafficType")).replace("TRAFFIC_TYPE_UNSPECIFIED", "")
+        self.tier = traffic.removeprefix("ON_DEMAND_") or counts.get("serviceTier") or self.tier
+        audio, image, video = (_modality(counts, names) for names in _MODALITIES)
+        # Before Gemini 3, a prompt that is grounded is billed once, whatever it searched for.
+        once = re.search(r"gemini-[12]\.", self._model or self.url)
         return Usage(
             count(counts, "promptTokenCount") + count(counts, "toolUsePromptTokenCount"),
             count(counts, "candidatesTokenCount") + thoughts,
             count(counts, "cachedContentTokenCount"),
             reasoning_tokens=thoughts,
-            web_searches=self._searches,
+            web_searches=min(self._searches, 1) if once else self._searches,
             lower_bound=lower_bound,
+            audio=audio,
+            image=image,
+            video=video,
         )
+
+
+def _modality(counts: Json, names: tuple[str, ...]) -> Modality | None:
+    def tokens(*sides: str) -> int:
+        details = (each for side in sides for each in listed(counts.get(f"{side}TokensDetails")))
+        return sum(count(each, "tokenCount") for each in details if each.get("modality") in names)
+
+    used = Modality(tokens("prompt", "toolUsePrompt"), tokens("candidates"), tokens("cache"))
+    return used if used.input_tokens or used.output_tokens else None
 
 
 def _citation(chunk: Json) -> Citation:

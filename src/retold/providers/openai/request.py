@@ -69,7 +69,7 @@ def _turn(message: Json) -> tuple[Role, list[Block]]:
     role, content = message["role"], message.get("content")
     if role in ("tool", "function"):
         parts = [*map(read_part, content)] if isinstance(content, list) else wire.as_text(content)
-        return "user", [ToolResult(string(message.get("tool_call_id")) or None, parts)]
+        return "user", [ToolResult(string(message.get("tool_call_id")) or None, parts, "unknown")]
     blocks: list[Block] = [read_part(part) for part in listed(content)]
     if role == "assistant":
         if thought := string(message.get("reasoning_content") or message.get("reasoning")):

@@ -10,6 +10,7 @@ from retold.model.blocks import (
     Opaque,
     Part,
     Reasoning,
+    Status,
     Text,
     ToolCall,
     ToolResult,
@@ -131,13 +132,13 @@ def _run(item: Json) -> list[Block]:
     else:
         arguments = rest(item, "type", "id", "status", _OUTPUTS.get(kind, ""))
     call = ToolCall(id, name, arguments, raw, server=True, extra={NAME: extra})
-    if status not in (None, "completed", "failed"):
+    if status not in (None, "completed", "failed", "incomplete"):
         return [call]
     content: str | list[Part] = as_text(item.get("error") or output)
     if kind == "image_generation_call" and string(output):
         content = [Media(f"image/{item.get('output_format') or 'png'}", output)]
     found = tuple(Citation(url) for source in sources if (url := string(source.get("url"))))
-    failed = status == "failed" or item.get("error")
+    failed = status in ("failed", "incomplete") or item.get("error")
     result = ToolResult(id, content, "error" if failed else "ok", citations=found)
     return [call, result]
 
@@ -146,10 +147,20 @@ def _result(kind: str, item: Json) -> ToolResult:
     call, output = string(item.get("call_id")), item.get("output")
     if kind in ("function_call_output", "custom_tool_call_output"):
         parts = [_part(part) for part in output] if isinstance(output, list) else as_text(output)
-        return ToolResult(call, parts)
+        return ToolResult(call, parts, "unknown")
     extra = {NAME: rest(item, "call_id", "output") | {"json": not isinstance(output, str)}}
-    status: Any = "error" if item.get("status") == "failed" else "ok"
-    return ToolResult(call, as_text(output), status, extra=extra)
+    return ToolResult(call, as_text(output), _status(kind, item), extra=extra)
+
+
+def _status(kind: str, item: Json) -> Status:
+    """For most kinds, `completed` says that the item is whole and not that the tool succeeded."""
+    outcomes = [each.get("outcome") for each in listed(item.get("output")) if type(each) is dict]
+    codes = [outcome.get("exit_code") for outcome in outcomes if type(outcome) is dict]
+    # A command that timed out has no exit code.
+    if item.get("status") in ("failed", "incomplete") or any(code != 0 for code in codes):
+        return "error"
+    patched = kind == "apply_patch_call_output" and item.get("status") == "completed"
+    return "ok" if codes or patched else "unknown"
 
 
 def accepts(block: Block, role: Role) -> bool:
@@ -237,7 +248,7 @@ def _written_call(call: ToolCall) -> Json:
 
 def _written_run(call: ToolCall, result: ToolResult | None) -> Json:
     result = result or ToolResult(call.id, status="error")
-    done = result.status == "ok"
+    done = result.status not in wire.FAILED
     item = own(call, NAME) | {"id": call.id, "status": "completed" if done else "failed"}
     kind, text = item["type"], result.text if done else ""
     if kind == "web_search_call":
