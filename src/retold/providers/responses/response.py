@@ -110,14 +110,17 @@ class ResponsesDecoder(Decoder):
             self.fail_with(chunk.error or {"code": chunk.code, "message": chunk.message})
         elif not kind.startswith("response.") and kind != "keepalive":
             self.unknown(f"OpenAI's event {kind!r}", self.may_be_call(kind))
-        elif self.may_be_call(kind):
+        elif not self._has(item) and self.may_be_call(kind):
             self._strays[item] = kind
 
     def wind_up(self) -> None:
         """Such events tell nothing that their item does not, if that came."""
         for item, kind in self._strays.items():
-            if item not in self._keys and item not in self._keys.values():
+            if not self._has(item):
                 self.unknown(f"OpenAI's event {kind!r}", lost=True)
+
+    def _has(self, item: Hashable) -> bool:
+        return item in self._keys or item in self._keys.values()
 
     def _tell(self, key: Hashable, text: str, blank: Text | Reasoning) -> None:
         if type(text) is not str:
