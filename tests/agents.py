@@ -6,6 +6,9 @@ from itertools import count
 
 from support import SAMPLES, load, write_lines
 
+from retold import grade
+from retold.scorers import never
+from retold.scoring.score import verdict
 from retold.session.spend import spend_of
 
 _ids = count(1)
@@ -180,3 +183,19 @@ def served(truth):
 
 def texts(messages):
     return [message.text for message in messages if message.text]
+
+
+def deleting(session):
+    """For each run, what becomes of a prohibition of `rm -rf`."""
+    check = never(kind="shell", matches="rm -rf")
+    return [verdict(grade(run.transcript(), [check])) for run in session.runs]
+
+
+def said(span):
+    return [(message.origin, message.text) for message in span.history if message.text]
+
+
+def linked_from(place, outside):
+    """Move a file or a folder, and leave a link to it."""
+    outside.parent.mkdir(parents=True, exist_ok=True)
+    place.symlink_to(place.rename(outside))

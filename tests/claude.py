@@ -64,3 +64,13 @@ class Log:
 
 def use(name, id=None, **arguments):
     return {"type": "tool_use", "id": id or f"toolu_{next(_ids)}", "name": name, "input": arguments}
+
+
+def progress(parent, child, call):
+    """Copy a subagent's prompt, calls and results into its parent's log, as Claude Code does."""
+    for at, record in enumerate(child.records):
+        content = record["message"]["content"]
+        if at == 0 or content[0]["type"] != "text":
+            held = {key: record[key] for key in ("type", "uuid", "timestamp", "message")}
+            data = {"type": "agent_progress", "agentId": record["agentId"], "message": held}
+            parent.add("progress", data=data, parentToolUseID=call)

@@ -19,10 +19,6 @@ _CAUSES = re.compile(
     r"|(?P<max_tokens>max_output_tokens|output token maximum)"
     r"|(?P<context_window>context.window|Prompt is too long)"
 )
-_CALL = re.compile(
-    r"tool_?use\b|[\w_]_call\b|tool_?calls?\b|functionCall|\b(?:call_id|arguments|args|input)['\"]:",
-    re.IGNORECASE,
-)
 
 
 def failed(id: str, text: str, details: object = "") -> Responded:
@@ -42,9 +38,14 @@ def stop_cause(text: str, details: object = "") -> str | None:
 
 
 def unknown(record: Any, file: str, line: int | None, among_calls: bool = False) -> Problem:
-    """Such a record is lost if it is where the format keeps calls, or seems to hold one."""
+    """Such a record is lost if it is where the format keeps calls, or holds one."""
     problem = not_understood(Misfit(record, ""), None, file, 0)
-    return replace(problem, line=line, lost=among_calls or bool(_CALL.search(str(record))))
+    return replace(problem, line=line, lost=among_calls or problem.lost)
+
+
+def cut_short(session: Source, subagent: str) -> Problem:
+    message = f"the log of subagent {subagent} ends in mid-run, though its call has its answer"
+    return session.missing(message, subagent, lost=True)
 
 
 def refused_link(session: Source, link: Path, placed: bool) -> Iterator[Event]:

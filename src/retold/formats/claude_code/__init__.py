@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -26,7 +25,7 @@ from retold.formats.claude_code.records import (
 )
 from retold.formats.claude_code.revisions import Revisions
 from retold.formats.claude_code.thread import Thread
-from retold.formats.faults import ABSENT, refused_link, unknown
+from retold.formats.faults import ABSENT, cut_short, refused_link, unknown
 from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
 from retold.model.blocks import ToolCall
@@ -220,7 +219,7 @@ class _Reader:
                 yield from self._progress(agent, call, thread, line, text, id)
             else:
                 yield from self._subagent(agent, call, thread)
-                yield from self._finished(agent, delegation.total_tool_use_count, line, text, id)
+                yield from self._finished(agent, delegation, line, text, id)
         elif type(delegation) is Delegation and delegation.run_id and call in self.tasks:
             if (run := str(delegation.run_id)) in self.files.workflows:
                 self._claim(call)
@@ -268,24 +267,24 @@ class _Reader:
         yield from self._unseen(thread, self.source, None)
 
     def _finished(
-        self, agent: str, calls: Any, line: Line, text: bytes, id: str
+        self, agent: str, result: Delegation, line: Line, text: bytes, id: str
     ) -> Iterator[e.Event]:
         """A result says how many calls the subagent made, which shows whether any is missing."""
-        if type(calls) is not int or not (thread := self.started[agent]):
+        thread, calls = self.started[agent], result.total_tool_use_count
+        if thread is None or result.status not in (None, "completed"):
             return
-        self.stated_calls[agent] += calls
-        short = thread.calls < self.stated_calls[agent]
+        self.stated_calls[agent] += calls if type(calls) is int else 0
+        whole = type(calls) is int and thread.calls >= self.stated_calls[agent]
         if agent not in self.rebuilt:
-            if short and thread.waiting:
-                yield self.source.missing(f"the log of subagent {agent} is cut short", agent, True)
+            if thread.waiting and not whole:
+                yield cut_short(self.source, agent)
             return
-        result = whole_record(text)["toolUseResult"]
         try:
-            last = msgspec.convert(result, WireMessage, strict=False)
+            last = msgspec.convert(whole_record(text)["toolUseResult"], WireMessage, strict=False)
         except msgspec.ValidationError:
             return
         yield from thread.answer(line, f"{id}.answer", last)
-        self.rebuilt[agent] = not short
+        self.rebuilt[agent] = whole
 
     def _unclaimed(self) -> Iterator[e.Event]:
         """Match the calls and the files that no line has joined, and read what is left over."""
@@ -385,4 +384,5 @@ def _problem(found: object, source: Source, number: int) -> e.Problem:
     kind = found.value.get("type") if isinstance(found.value, dict) else None
     if not isinstance(kind, str) or kind not in TREE:
         return unknown(found.value, source.name, number)
-    return replace(not_understood(found, kind, source.name, number), lost=kind in SPOKEN)
+    problem = not_understood(found, kind, source.name, number)
+    return replace(problem, lost=problem.lost or kind in SPOKEN)

@@ -69,6 +69,7 @@ class WireMessage(Shape):
 class Delegation(Shape, rename="camel"):
     agent_id: Any = None
     run_id: Any = None
+    status: Any = None
     total_tool_use_count: Any = None
 
 

@@ -137,7 +137,7 @@ class Thread:
     def answer(self, line: Line, id: str, last: WireMessage) -> Iterator[e.Event]:
         """A rebuilt subagent's last response, which its parent has only as the call's result."""
         usage = last.usage.usage() if last.usage else None
-        if not self.waiting or (
+        if not (self.waiting and (usage or last.content)) or (
             usage and self._last_usage and _same_input(usage, self._last_usage)
         ):
             return
@@ -416,7 +416,8 @@ def _as_typed(block: Block) -> Block:
 
 
 def _is_harness(blocks: list[Block]) -> bool:
-    return text_of(blocks[:1]).lstrip().startswith(_HARNESS)
+    typed, context = split_context(blocks, _CONTEXT)
+    return text_of(typed[:1]).lstrip().startswith(_HARNESS) if typed else bool(context)
 
 
 def _is_human(origin: Any) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
-from retold.formats.faults import ABSENT, failed, refused_link, unknown
+from retold.formats.faults import ABSENT, cut_short, failed, refused_link, unknown
 from retold.formats.gemini import layout, records
 from retold.formats.gemini.edits import Edits, Reshaped, edits_of, is_summary, summary_in
 from retold.formats.gemini.layout import owner, parts
@@ -139,7 +139,7 @@ class _Reader:
         self.returned = []
         for at, call in enumerate(message.tool_calls or ()):
             if call.agent_id:
-                yield from self._subagent(call.agent_id, call.id)
+                yield from self._subagent(call.agent_id, call)
             elif _delegates(call.name):
                 yield from self._unnamed_subagent(call)
             if result := records.result_of(call):
@@ -246,7 +246,7 @@ class _Reader:
         task = max(strings_in(call.args), key=len, default="")
         unnamed = [id for id in self.children if id not in self.named]
         if unnamed:
-            yield from self._subagent(min(unnamed, key=lambda id: self._fit(id, task)), call.id)
+            yield from self._subagent(min(unnamed, key=lambda id: self._fit(id, task)), call)
         else:
             message = f"no log was found of the subagent that call {call.id} started"
             yield self.source.missing(message, lost=True)
@@ -259,7 +259,7 @@ class _Reader:
         has_task = any(task in m.text for m in edits.messages.values() if m.type == "user")
         return not has_task, str(edits.head.start_time)
 
-    def _subagent(self, id: str, call: str | None) -> Iterator[e.Event]:
+    def _subagent(self, id: str, call: Call | None) -> Iterator[e.Event]:
         if id in self.read_subagents:
             return
         self.read_subagents.add(id)
@@ -268,9 +268,21 @@ class _Reader:
             if path is None:
                 raise Unreadable(ABSENT)
             if path not in self.visited:
-                yield from _Reader(Source(path), e.Parent(self.meta.id, call), self.visited).read()
+                parent = e.Parent(self.meta.id, call.id if call else None)
+                yield from (child := _Reader(Source(path), parent, self.visited)).read()
+                if call and call.status == "success" and _ends_in_mid_run(child.edits):
+                    yield cut_short(self.source, child.meta.id)
         except (OSError, Unreadable) as error:
             yield self.source.lost_subagent(id, error, self.subagent)
+
+
+def _ends_in_mid_run(edits: Edits) -> bool:
+    """A subagent ends with an answer, or with the call that hands one in."""
+    replies = [message for message in edits.messages.values() if message.type == "gemini"]
+    if not replies:
+        return bool(edits.messages)
+    calls = [block.name for block in records.blocks_of(replies[-1]) if type(block) is ToolCall]
+    return "complete_task" not in calls if calls else not replies[-1].text
 
 
 def _delegates(tool: str) -> bool:
