@@ -137,7 +137,7 @@ def test_a_reverted_thread_is_one_session_whichever_file_is_named(tmp_path):
     log.tool("exec_command", cmd="rm -rf out")
     log.answer("2")
     first = log.save(tmp_path)
-    assert [row.runs for row in retold.sessions(tmp_path)] == [2]
+    assert [row.runs for row in retold.ls(tmp_path).sessions] == [2]
     second, id = reverted(tmp_path, log.id, log.id, end, 9)
     third, _ = reverted(tmp_path, log.id, id, end + 1, 20)
     names = [{"id": log.id, "thread_name": name} for name in ("Draft", "Mine")]
@@ -147,7 +147,7 @@ def test_a_reverted_thread_is_one_session_whichever_file_is_named(tmp_path):
         assert texts(session.convo.messages) == ["One", "1", "Day 20", "Yes"]
         assert [run.rolled_back for run in session.runs] == [False, True, True, False]
         assert (session.title, session.spend().input_tokens, session.problems) == ("Mine", 500, [])
-    assert [(row.title, row.runs) for row in retold.sessions(tmp_path)] == [("Mine", 4)]
+    assert [(row.title, row.runs) for row in retold.ls(tmp_path).sessions] == [("Mine", 4)]
     assert (find([tmp_path]), retold.usage(tmp_path).total.input_tokens) == ([first], 500)
     second.unlink()
     assert retold.read(first).incomplete

@@ -38,9 +38,12 @@ class _Reader:
     def __init__(self, source: Source, parent: e.Parent | None, visited: set[str]) -> None:
         """With a parent, the file is read as that session's subagent."""
         self.source, self.visited = source, visited
-        self.paths = layout.rollouts(source.path)
-        first = next(path for path in self.paths if self._is_inside(path))
-        self.opening = opening = layout.opening_in(first) or Opening(source.stem)
+        opening = layout.opening_in(source.path)
+        self.paths = layout.rollouts(source.path, opening)
+        self.first = next(path for path in self.paths if self._is_inside(path))
+        if self.first != source.path:
+            opening = layout.opening_in(self.first) or opening
+        self.opening = opening = opening or Opening(source.stem)
         self.subagent = opening.id if parent else None
         self.title = None if parent else layout.title(opening.id, source.path)
         self.meta = replace(_meta(opening, parent), title=self.title)
@@ -75,7 +78,7 @@ class _Reader:
     def _rollout(self, path: Path) -> Iterator[e.Event]:
         """One of the thread's own files. Each after the first takes back some turns."""
         source = self.source if path == self.source.path else Source(path)
-        opening = layout.opening_in(path) or self.opening
+        opening = self.opening if path == self.first else layout.opening_in(path) or self.opening
         base, id = opening.history_base, layout.rollout_id(path, self.opening.id)
         earlier = base.thread_id if base else opening.id
         name = id if self.rollouts else "line"

@@ -30,10 +30,10 @@ _INDEX = LineDecoder[Any](Any, lambda record: "thread_name" in record)
 
 def owner(path: Path) -> str | None:
     """How the name ends of this thread's first file, or else of the thread's that spawned it."""
-    first = rollouts(path)[0] if _REVERTED.match(path.name) else path
+    opening = opening_in(path)
+    first = rollouts(path, opening)[0] if _REVERTED.match(path.name) else path
     if first.name != path.name:
         return first.name.partition(".")[0]
-    opening = opening_in(path)
     return opening.spawned_by if opening else None
 
 
@@ -42,7 +42,7 @@ def parts(path: Path) -> list[Path]:
 
 
 def _parts(path: Path) -> dict[str, Path]:
-    own = rollouts(path)
+    own = rollouts(path, opening_in(path))
     later = {file.name: file for file in own[own.index(path) + 1 :] if is_inside(file, path)}
     return later | children(path)
 
@@ -62,9 +62,8 @@ def title(thread: str, near: Path) -> str | None:
     return None
 
 
-def rollouts(path: Path) -> list[Path]:
+def rollouts(path: Path, opening: Opening | None) -> list[Path]:
     """The files of this one's thread, in order. Each revert starts another."""
-    opening = opening_in(path)
     if opening is None or (opening.history_mode != "paginated" and not opening.history_base):
         return [path]
     thread, folders = opening.id, _folders_since(path, created(opening.id))
