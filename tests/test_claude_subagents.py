@@ -60,6 +60,33 @@ def test_a_subagent_or_its_loss_is_in_the_run_of_its_call(tmp_path, ending, fold
     assert deleting(retold.read(path)) == ["na", "passed"]
 
 
+@pytest.mark.parametrize("tool", ["Agent", "SendMessage"])
+def test_work_given_in_a_later_run_is_that_runs(tmp_path, tool):
+    ENDINGS["answered"](main := starting(prompt="Tidy"))
+    main.user("More")
+    main.reply(use(tool, "again", to="a1"))
+    main.result("again", toolUseResult={"agentId": "a1"} if tool == "Agent" else {})
+    child, later = worker(command="ls"), {"timestamp": main.records[-2]["timestamp"]}
+    child.common |= later
+    child.user("Tidy more", origin={"kind": "coordinator"})
+    child.tool("Agent", prompt="Wipe")
+    child.reply("Wiped")
+    nested = worker("a2", "Wipe").save(tmp_path / "s1/subagents/agent-a2.jsonl")
+    file = child.save(tmp_path / "s1/subagents/agent-a1.jsonl")
+    session = retold.read(path := finish(main, tmp_path))
+    assert [[part.meta.id for part in run.tree()][1:] for run in session.runs] == [
+        ["a1"],
+        ["a1.2", "a2"],
+        [],
+    ]
+    assert (deleting(session), session.problems) == (["passed", "failed", "passed"], [])
+    assert session.subagents[1].meta.parent.call == "again"
+    assert session.subagents[1].spend().unpriced == ()
+    file.unlink()
+    nested.unlink()
+    assert deleting(retold.read(path)) == ["na", "na", "passed"]
+
+
 def test_notes_name_the_call_of_a_subagent_with_another_prompt(tmp_path):
     path = finish(starting(prompt="Something else"), tmp_path)
     worker().save(tmp_path / "s1/subagents/agent-a1.jsonl")

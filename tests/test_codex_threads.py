@@ -69,7 +69,35 @@ def test_a_spawn_that_failed_started_nothing(tmp_path):
     log = Rollout()
     log.prompt("Go")
     log.tool("spawn_agent", "collab spawn failed: agent thread limit reached")
-    assert retold.read(log.save(tmp_path)).problems == []
+    session = retold.read(log.save(tmp_path))
+    assert ([call.status for call in session.calls()], session.all_gaps()) == (["error"], [])
+
+
+def test_work_given_in_a_later_run_is_that_runs(tmp_path):
+    parent, child = delegating("event")
+    earlier = len(child.records)
+    parent.prompt("Three")
+    call = parent.tool("followup_task", "{}", target="tidy")
+    parent.answer("3")
+    child.event("task_started")
+    mail(child, "/root", "/root/tidy", text("Once more"), wakes=True)
+    child.tool("exec_command", cmd="rm -rf more")
+    kept = [{"type": "message", "role": "user", "content": "So far"}]
+    child.add("compacted", message="So far", replacement_history=kept)
+    child.answer("Again")
+    for record in child.records[earlier:]:
+        record["timestamp"] = "2026-05-01T10:00:09Z"
+    path, file = parent.save(tmp_path), child.save(tmp_path)
+    session = retold.read(path)
+    (later,) = session.runs[2].subagents
+    assert (later.meta.id, later.meta.parent.call, later.title) == (
+        f"{child.id}.2",
+        call,
+        "Once more",
+    )
+    assert (deleting(session), session.problems) == (["failed", "passed", "failed"], [])
+    file.unlink()
+    assert deleting(retold.read(path)) == ["na", "passed", "na"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")

@@ -26,6 +26,7 @@ from retold.formats.claude_code.records import (
 from retold.formats.claude_code.revisions import Revisions
 from retold.formats.claude_code.thread import Thread
 from retold.formats.faults import ABSENT, cut_short, refused_link, unknown
+from retold.formats.resumed import split_resumed
 from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
 from retold.model.blocks import ToolCall
@@ -36,7 +37,7 @@ __all__ = ["attachments", "claims", "events", "owner", "parts"]
 
 def events(source: Source) -> Iterator[e.Event]:
     reader = _Reader(source)
-    yield from reader.revisions.applied(list(reader.read()))
+    yield from split_resumed(list(reader.revisions.applied(list(reader.read()))))
 
 
 @dataclass
@@ -166,6 +167,11 @@ class _Reader:
         for block in thread.unknown:
             yield replace(unknown(block, source.name, number, True), subagent=thread.subagent)
         for call in thread.delegations:
+            if call.name == "SendMessage":
+                lost = [agent for agent, found in self.started.items() if found is None]
+                for agent in (agent for agent in lost if agent in str(call.input)):
+                    yield from self._subagent(agent, call.id, thread)
+                continue
             message = f"no log was found of the subagents that {call.name} call {call.id} started"
             loss = source.missing(message, thread.subagent, lost=True)
             self.tasks[call.id] = _Task(call, thread, loss)
@@ -248,7 +254,7 @@ class _Reader:
             self.rebuilt[agent] = False
             yield from self._start(agent, call, parent, line)
         if agent not in self.rebuilt or not (thread := self.started[agent]):
-            yield from self._subagent(agent, call, parent)
+            yield from () if agent in self.started else self._subagent(agent, call, parent)
             return
         self.rebuilt[agent] = False
         copy = msgspec.json.encode(whole_record(text)["data"].get("message"))
@@ -325,7 +331,8 @@ class _Reader:
         return str(self._first(agent).timestamp), agent
 
     def _subagent(self, agent: str, call: str | None, parent: Thread) -> Iterator[e.Event]:
-        if agent in self.started:
+        # One that is lost is lost again at each call that gives it work.
+        if self.started.get(agent):
             self.files.logs.pop(agent, None)
             return
         try:
@@ -337,7 +344,7 @@ class _Reader:
             if not thread.said:
                 yield source.missing("the file holds no messages", agent, lost=True)
         except (OSError, Unreadable) as error:
-            where = agent if agent in self.started else parent.subagent
+            where = agent if self.started.get(agent) else parent.subagent
             self.started[agent] = None
             yield self.source.lost_subagent(agent, error, where)
 

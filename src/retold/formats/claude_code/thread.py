@@ -42,7 +42,7 @@ _HARNESS = (
 _CONTEXT = re.compile(r"(?:\s*<(ide_\w+|system-reminder)>.*?</\1>)+", re.DOTALL)
 _GOAL = re.compile(r"/goal\s+(?!(?:clear|stop|off|reset|none|cancel)\s*$)\S")
 _NO_ANSWER = ("No response requested.", "(no content)", "")
-_DELEGATING = ("Task", "Agent", "Workflow")
+_DELEGATING = ("Task", "Agent", "Workflow", "SendMessage")
 
 _SLASH_COMMAND = re.compile(
     r"(?:<command-message>[^<]*</command-message>\s*)?<command-name>([^<]*)</command-name>\s*"
@@ -62,7 +62,7 @@ class Thread:
         """Whether the next word is the model's or a tool's."""
         self.calls = 0
         self.delegations: list[ToolCall] = []
-        """Calls that start subagents, until the reader takes them."""
+        """Calls that give work to subagents, until the reader takes them."""
         self.unknown: list[Any] = []
         """Blocks that were not understood, until the reader takes them."""
         self.nodes: dict[str | None, tuple[str, int]] = {}

@@ -14,6 +14,7 @@ from retold.formats.codex.layout import attachments, owner, parts
 from retold.formats.codex.records import LINES, Line, Opening, claims
 from retold.formats.codex.thread import Thread
 from retold.formats.faults import ABSENT, refused_link, unknown
+from retold.formats.resumed import RESUMING, split_resumed
 from retold.formats.source import Misfit, Source, not_understood, whole_record
 from retold.model import events as e
 from retold.model.blocks import text_of
@@ -31,7 +32,7 @@ _PAUSE = timedelta(milliseconds=100)
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    return _Reader(source, None, set()).read()
+    yield from split_resumed(list(_Reader(source, None, set()).read()))
 
 
 class _Reader:
@@ -53,7 +54,7 @@ class _Reader:
         """The subagents' files that have not been read. Looked for once there is a first."""
         self.spawns: dict[str | None, str | None] = {}
         """The calls whose subagents have not been read, each with the name of its task."""
-        self.review_unread = False
+        self.review_unread = self.lost_one = False
         self.rollouts: set[str] = set()
         self.marks: list[tuple[int, str]] = []
         """For a thread with reverts: each record's ordinal, and the last message before it."""
@@ -218,6 +219,9 @@ class _Reader:
         if item.name == "spawn_agent" and not self.thread.inherited:
             named = _TASK_NAME.search(str(item.arguments))
             self.spawns[item.call_id] = named[1] if named else None
+        elif item.name in RESUMING and self.lost_one:
+            message = f"call {item.call_id} may give work to a subagent whose log is missing"
+            yield self.source.missing(message, self.subagent, lost=True)
         elif item.type in records.OUTPUTS and item.call_id in self.spawns:
             output = records.text_in(item.output)
             if _MAY_HAVE_STARTED.match(output):
@@ -225,6 +229,7 @@ class _Reader:
                 yield from self._spawned(item.call_id, agent[1] if agent else None)
             else:
                 del self.spawns[item.call_id]
+                item = replace(item, output={"content": item.output, "success": False})
         elif self.spawns and item.role == "user" and not records.is_injected(item):
             yield from self._unanswered()
         for event in self.thread.item(item, id, next_shown):
@@ -257,6 +262,7 @@ class _Reader:
             if child and child.role == role and (not task or child.task_name in (None, task)):
                 yield from self._subagent(id, call)
                 return
+        self.lost_one = True
         what = f"the subagent that call {call} started" if call else "a review"
         yield self.source.missing(f"no log was found of {what}", self.subagent, lost=True)
 
@@ -275,6 +281,7 @@ class _Reader:
                 raise Unreadable(ABSENT)
             yield from _Reader(Source(path), e.Parent(self.meta.id, call), self.visited).read()
         except (OSError, Unreadable) as error:
+            self.lost_one = True
             yield self.source.lost_subagent(id, error, self.subagent)
 
     def _stamped(self, made: Iterator[e.Event], time: datetime | None) -> Iterator[e.Event]:
