@@ -5,6 +5,7 @@ import os
 import time
 from datetime import UTC, datetime, timedelta
 
+import httpx2
 import pytest
 from claude import Log, use
 from starlette.testclient import TestClient
@@ -171,3 +172,20 @@ def test_a_subagent_that_is_read_last_belongs_to_the_run_that_started_it():
     session = fold([*runs, subagent("anywhere")])
     assert [(run.subagents, len(run.gaps)) for run in session.runs] == [([], 1)] * 3
     assert (len(session.subagents), session.all_gaps()) == (1, [])
+
+
+def test_an_outage_of_geminis_interactions_api_reaches_the_app_as_it_is():
+    from google import genai
+
+    overloaded = httpx2.MockTransport(
+        lambda request: httpx2.Response(503, json={"error": {"code": 503, "message": "busy"}})
+    )
+    options = {
+        "base_url": "http://127.0.0.1",
+        "httpx_client": httpx2.Client(transport=overloaded),
+        "retry_options": {"attempts": 1},
+    }
+    client = genai.Client(api_key="none", http_options=options)
+    with pytest.raises(Exception, match="busy"), retold.Recorder() as rec:
+        client.interactions.create(model="gemini-2.5-flash", input="Hello")
+    assert (rec.session.runs[0].status, rec.session.runs[0].error_kind) == ("failed", "infra")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from retold.providers.failures import Failure
 
 _MAX_CAUSES = 20
+_PACKAGES = ("openai", "anthropic", "google")
 _SDKS = ("openai.", "anthropic.", "google.genai.")
 _NO_KEY = re.compile("Missing credentials|Could not resolve authentication|No API key|Missing key")
 
@@ -71,12 +72,15 @@ def _own_failure(error: Any) -> "Failure | None":
     if isinstance(error, BaseExceptionGroup):
         found = [failure_behind(each) for each in error.exceptions]
         return found[0] if all(each and each.kind == "infra" for each in found) else None
-    if classes & {"openai.APIConnectionError", "anthropic.APIConnectionError"}:
+    if classes & {f"{sdk}.APIConnectionError" for sdk in _PACKAGES}:
         return failures.Failure(describe(error))
-    if classes & {"openai.APIError", "anthropic.APIError"}:
-        return failures.failure_of(getattr(error, "status_code", None), error.body, headers)
-    if "google.APIError" in classes:
-        return failures.failure_of(error.code, error.details, headers)
+    if classes & {f"{sdk}.APIError" for sdk in _PACKAGES}:
+        # Google's SDK has two classes of this name: one like the others', and one of its own.
+        if hasattr(error, "body"):
+            return failures.failure_of(getattr(error, "status_code", None), error.body, headers)
+        return failures.failure_of(
+            getattr(error, "code", None), getattr(error, "details", ""), headers
+        )
     if lacks_key(error):
         return failures.Failure(describe(error), retryable=False)
     # A tool's own HTTP request is the agent's business.

@@ -140,7 +140,7 @@ class Run(Span):
         if self.end and self.end.stop_cause not in (None, "completed"):
             return self.end.stop_cause
         last = self._last_attempt()
-        cause = cause_of(last.stop) if last and self.status == "completed" else None
+        cause = cause_of(last.stop) if last and self.status in ("completed", "failed") else None
         return cause or (self.end.stop_cause if self.end else None)
 
     @property
