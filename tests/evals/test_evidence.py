@@ -152,3 +152,14 @@ def test_junit_has_the_reason_as_text_too():
     root = ElementTree.fromstring(cli("report", saved.folder, "--to", "junit").stdout)
     (failure,) = root.iter("failure")
     assert failure.text == failure.get("message") and "<no> & ]]>" in failure.text
+
+
+@pytest.mark.parametrize("to", ["html", "jsonl", "csv"])
+def test_a_secret_that_a_reason_quotes_bare_is_masked_too(to):
+    def check(sample, t):
+        return retold.Score(False, f"it said {t.final_response.partition('=')[2]}")
+
+    secret = "Zq7xK2mP9vR4tW8y"
+    saved = run_eval(Eval("e", lambda *_: f"DB_PASSWORD={secret}", SAMPLES[:1], [check]))
+    shown = cli("report", saved.folder, "--to", to).stdout
+    assert secret not in shown and "it said [REDACTED]" in shown

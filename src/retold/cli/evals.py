@@ -80,9 +80,10 @@ def write_report(
 
         emit([eval_page(saved).encode()], output)
     else:
-        from retold.render.eval_data import DATA_REPORTS, RepeatMasker, json_report
+        from retold.model.secrets import Masker
+        from retold.render.eval_data import DATA_REPORTS, json_report
 
-        masker = RepeatMasker()
+        masker = Masker()
         emit(
             json_report(saved, masker, origin) if origin else DATA_REPORTS[to](saved, masker),
             output,

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -17,21 +16,6 @@ from retold.render.inert import inert
 
 _encode = msgspec.json.Encoder().encode
 _NOT_XML = re.compile("[\ufffe\uffff]")
-
-
-class RepeatMasker(Masker):
-    """An eval says the same few things thousands of times, so each is searched once."""
-
-    def text(self, text: str) -> str:
-        masked, count = _searched(text) if len(text) < 500 else _searched.__wrapped__(text)
-        self.count += count
-        return masked
-
-
-@lru_cache(4096)
-def _searched(text: str) -> tuple[str, int]:
-    masker = Masker()
-    return masker.text(text), masker.count
 
 
 def _case(result: Result, masker: Masker) -> Json:
@@ -71,7 +55,9 @@ def _full_cases(saved: SavedEval, masker: Masker) -> Iterator[Json]:
             "expected": sample.expected,
             "answer": saved.transcript(result.case).final_response,
         }
-        yield _case(result, masker) | masker.value(texts)
+        # First, since a reason may quote a secret without the name that gives it away.
+        texts = masker.value(texts)
+        yield _case(result, masker) | texts
 
 
 def json_report(saved: SavedEval, masker: Masker, origin: Path | None = None) -> Iterator[bytes]:

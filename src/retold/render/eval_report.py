@@ -192,17 +192,17 @@ def _flip(way: str, flip: Flip) -> list[str]:
 def _masked(report: Report) -> Report:
     masker = Masker()
 
-    def cell(text: str) -> str:
-        return words.one_line(masker.text(text), 240)
-
+    # All at once, so that a secret which is found in one place is masked in the others.
+    verdict, notes, command, cells = masker.value(
+        (report.verdict, report.notes, report.command, [table.rows for table in report.tables])
+    )
     tables = [
-        table._replace(rows=[list(map(cell, row)) for row in table.rows])
-        for table in report.tables
-        if table.rows
+        table._replace(rows=[[words.one_line(cell, 240) for cell in row] for row in rows])
+        for table, rows in zip(report.tables, cells, strict=True)
+        if rows
     ]
-    verdict, notes = masker.text(report.verdict), masker.value(report.notes)
-    command = masker.value(report.command)
-    notes += [f"{words.plural(masker.count, 'secret')} masked."] * bool(masker.count)
+    if masker.count:
+        notes = [*notes, f"{words.plural(masker.count, 'secret')} masked."]
     return Report(verdict, tables, notes, command)
 
 

@@ -38,6 +38,8 @@ class Cases:
         self, saved: SavedEval, result: Result, id: str, side: str = "", by: Score | None = None
     ) -> Html:
         """`by` is the one score to sum it up with, in place of its verdict."""
+        # First, since a reason may quote a secret without the name that gives it away.
+        record = self._record(saved, result.case, id)
         shown = self.masker.value(result)
         status, gist = shown.verdict, shown.reason
         if by:
@@ -54,7 +56,7 @@ class Cases:
             fields({"error": shown.error}) if shown.error else None,
             fields(shown.metrics),
             byline(_figures(shown)),
-            self._record(saved, result.case, id),
+            record,
         )
         details = fold_out("line.case", summary, body)
         html = el("div.entry", details, id=id, data_status=status)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from heapq import nsmallest
 
 from retold.evals.results import Result
@@ -40,7 +41,7 @@ def eval_page(saved: SavedEval) -> str:
         _rates(summary.variants),
         el("h2", "Grid"),
         el("p.remark", rest) if left else None,
-        _grids([result for result, _ in drawn], saved),
+        _grids([result for result, _ in drawn], saved, cases.masker),
         _checks(summary.variants),
         _metrics(summary.variants),
         el("h2", "Cases"),
@@ -108,10 +109,10 @@ def _metrics(variants: list[VariantSummary]) -> Child:
     return (el("h2", "Metrics"), table(headers, lines)) if lines else None
 
 
-def _grids(results: list[Result], saved: SavedEval) -> Iterator[Html]:
+def _grids(results: list[Result], saved: SavedEval, masker: Masker) -> Iterator[Html]:
     """For each eval, its samples down and its variants across, with a square for each trial."""
     # What is masked here was counted with its case.
-    text = Masker().value
+    text = copy(masker).value
     for planned in saved.manifest.evals:
         cells: defaultdict[str, defaultdict[str, list[Html]]] = defaultdict(
             lambda: defaultdict(list)
