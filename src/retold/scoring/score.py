@@ -91,7 +91,7 @@ def apply(scorer: Scorer, sample: Sample, transcript: Transcript) -> Score:
     """Run one scorer. A fault in it says nothing about the agent, so that is N/A."""
     try:
         score = on_evidence(_as_score(scorer(sample, transcript)), transcript)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         score = Score.unmade(f"the scorer raised {type(error).__name__}: {error}")
     return score if score.scorer else replace(score, scorer=name_of(scorer))
 
