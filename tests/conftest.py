@@ -2,9 +2,11 @@
 
 import os
 import re
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from mock_provider import MockProvider
 
 settings.register_profile(
     "seeded",
@@ -30,6 +32,25 @@ def home(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(folder))
     monkeypatch.setenv("RETOLD_HOME", str(folder / "retold"))
     return folder
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Start a provider with this script, and point every SDK at it."""
+
+    def start(script=(), **options):
+        mock = servers.enter_context(MockProvider(script, **options))
+        for name, value in mock.env.items():
+            monkeypatch.setenv(name, value)
+        return mock
+
+    with ExitStack() as servers:
+        yield start
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,9 +9,9 @@ from mock_provider import Reply, Seen, render
 from support import load
 
 import retold
+from retold.conversations.additions import additions
 from retold.model import events as e
 from retold.providers import PROVIDERS, provider_at
-from retold.providers.exchange import news
 from retold.session.fold import Fold, fold
 
 DAY = "2026-11-02"
@@ -75,7 +75,7 @@ class Tape:
         """Record a request and the reply to it, and return what the request changed."""
         number = next(self.numbers)
         attempt = f"try{number}"
-        events = news(self.folding.thread(), self.request(body, **settings), attempt)
+        events = additions(self.folding.thread(), self.request(body, **settings), attempt)
         self.feed(*events)
         if reply is not None:
             reply = Reply(reply) if isinstance(reply, str) else reply

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from retold.recording.recorder import Recorder
+    from retold.recording.record import Recorder
     from retold.replaying.recordings import Recordings, Taping
 
 _LOG = pytest.StashKey[Path]()
@@ -55,8 +55,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if (recordings := config.stash.get(_RECORDINGS, None)) and not recordings.playing:
-        from retold.render.words import plural
         from retold.replaying.recordings import masked_in
+        from retold.reports.words import plural
 
         count = plural(masked_in(recordings.folder), "secret")
         terminalreporter.write_line(f"retold: {count} masked in {recordings.folder}")
@@ -67,7 +67,7 @@ def recorder(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> "Iterator[Recorder]":
     """Records what the test's agent does through `retold.http_client()`, or by hand."""
-    from retold.recording.recorder import record
+    from retold.recording.record import record
 
     test, recordings = request.node, request.config.stash.get(_RECORDINGS, None)
     log = test.stash[_LOG] = tmp_path_factory.mktemp("retold") / "run.jsonl"

@@ -11,9 +11,9 @@ import pytest
 from support import cli
 
 from retold import Eval, RetoldError, Sample, SavedEval, Score, compare, run_eval
-from retold.evals.job import outcome_of
-from retold.evals.plan import Plan, cases_of
-from retold.evals.results import Manifest, Planned, Result, Variant
+from retold.evals.reading.results import Manifest, Planned, Result, Variant
+from retold.evals.running.job import outcome_of
+from retold.evals.running.plan import EvalPlan, cases_of
 from retold.scoring.score import verdict
 from retold.session.spend import Spend
 
@@ -27,7 +27,7 @@ def saved(tmp_path):
         params = [{"tone": tone} for tone in axis] or [{}]
         variants = [Variant("e", *choice) for choice in product(models, params)]
         planned = Planned("e", list(checks), variants, samples, trials)
-        plan = Plan(planned, {str(n): b'{"id":"%d","input":"?"}' % n for n in range(samples)})
+        plan = EvalPlan(planned, {str(n): b'{"id":"%d","input":"?"}' % n for n in range(samples)})
         lines = []
         for case, _ in cases_of([plan]):
             found = values(int(case.sample), case.variant.model, case.trial)

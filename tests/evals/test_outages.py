@@ -7,9 +7,9 @@ import pytest
 from mock_provider import MockProvider, Reply
 from support import cli
 
-from retold.evals.job import Outcome, Retry, Task
-from retold.evals.results import Case, Variant
-from retold.evals.schedule import Limits, Schedule
+from retold.evals.reading.results import Case, Variant
+from retold.evals.running.job import CaseOutcome, Retry, Task
+from retold.evals.running.schedule import Limits, Schedule
 
 AGENT = """
     from anthropic import Anthropic
@@ -86,13 +86,13 @@ def tasks(count):
     return [Task(Case(n, Variant("e"), str(n)), b"") for n in range(count)]
 
 
-FINE = Outcome(0, b"", "passed")
+FINE = CaseOutcome(0, b"", "passed")
 
 
 def test_a_rate_limit_pauses_all_and_halves_the_width_once():
     schedule = Schedule(tasks(100), Limits(8))
     for task in schedule.take(8, 0):
-        schedule.settle(task, Outcome(0, b"", "na", retry=Retry(30, throttled=True)), 0)
+        schedule.settle(task, CaseOutcome(0, b"", "na", retry=Retry(30, throttled=True)), 0)
     assert schedule.width == 4 and schedule.take(8, 29.9) == []
     assert [(task.case.number, task.attempt) for task in schedule.take(8, 30)] == [(0, 1)]
     while taken := schedule.take(1, 31):
@@ -108,7 +108,7 @@ def test_a_lasting_outage_ends_soon_with_every_case_tried(retry):
         now += 0 if taken else 0.1
         for task in taken:
             attempts += 1
-            if not schedule.settle(task, Outcome(0, b"", "na", retry=retry), now).retry:
+            if not schedule.settle(task, CaseOutcome(0, b"", "na", retry=retry), now).retry:
                 ended.add(task.case.number)
     assert len(ended) == 1000 and attempts < 1200 and now < 600
 

@@ -89,7 +89,7 @@ def test_the_workers_of_a_killed_command_let_go_of_its_stdout(method):
 @pytest.mark.parametrize("error", ["KeyError", "EOFError"])
 def test_a_crash_of_our_own_does_not_say_that_a_check_failed(error):
     script = (
-        "import retold.cli, retold.cli.report as report\n"
+        "import retold.cli, retold.cli.evals as report\n"
         f"def broken(path): raise {error}('a bug')\n"
         "report.open_saved = broken\n"
         "retold.cli.main()"

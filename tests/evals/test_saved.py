@@ -12,7 +12,7 @@ from support import cli
 
 from retold import Eval, RetoldError, Sample, SavedEval, Transcript, compare, run_eval
 from retold import scorers as s
-from retold.model import atif_reading
+from retold.model import atif as atif_reading
 
 GOLDEN = Path(__file__).with_name("golden")
 SECRET = "sk-ant-" + "a1B2" * 8

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from retold.evals import stats
-from retold.evals.results import Case, Gate, Manifest, Planned, Result, Variant
-from retold.evals.summary import summarise
+from retold.evals.reading import stats
+from retold.evals.reading.results import Case, Gate, Manifest, Planned, Result, Variant
+from retold.evals.reading.summary import summarise
 
 scipy = pytest.importorskip("scipy.stats")
 

@@ -12,7 +12,7 @@ from mock_provider import MockProvider, Reply
 import retold
 from retold import Command, Eval, RetoldError, Sample, Transcript, model_user, run_eval
 from retold import scorers as s
-from retold.evals import worker
+from retold.evals.running import worker
 
 
 def trajectory(answer, prompt="hi"):

@@ -12,7 +12,8 @@ import retold
 from retold.formats.log import line_of
 from retold.model import events as e
 from retold.model.blocks import Opaque, ToolCall
-from retold.providers import PROVIDERS, provider_at, splitting
+from retold.providers import PROVIDERS, provider_at
+from retold.providers import decoder as splitting
 from retold.providers.decoder import MAX_PROBLEMS
 from retold.providers.failures import CUT_SHORT, Failure, classify, failure_of, retry_after
 from retold.session.chat import chat_items

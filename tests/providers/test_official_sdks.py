@@ -12,8 +12,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from provider_support import PATHS, Tape, decoded, events_of, responses_in
 from support import samples
 
+from retold.conversations.additions import additions
 from retold.model.blocks import Reasoning, ToolCall
-from retold.providers.exchange import news
 from retold.providers.outgoing import messages_for
 from retold.session.fold import fold
 
@@ -256,7 +256,7 @@ def test_an_answer_as_its_sdk_resends_it_is_no_change(provider):
             tape.provider.decoder(attempt),
         )
         tape.feed(
-            *news(tape.folding.thread(), read, attempt), *decoder.feed(data), *decoder.close()
+            *additions(tape.folding.thread(), read, attempt), *decoder.feed(data), *decoder.close()
         )
         return serving(data)[0].send(request)
 

@@ -16,7 +16,7 @@ from retold.formats.log import lines_of
 from retold.model import events as e
 from retold.model.blocks import Citation, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
 from retold.model.config import Config, ToolSpec
-from retold.server.viewer.app import viewer
+from retold.viewer.app import viewer
 
 expect = pytest.importorskip("playwright.sync_api").expect
 EXAMPLE = ROOT / "examples" / "session.jsonl"

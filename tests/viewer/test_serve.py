@@ -15,10 +15,10 @@ from browser import running, serving
 from support import RETOLD, ROOT, cli
 
 import retold
-from retold.server.viewer import listing
-from retold.server.viewer.app import viewer
-from retold.server.viewer.shelf import Shelf, key_of
-from retold.server.viewer.watching import Watched
+from retold.viewer import listing
+from retold.viewer.address import Sessions, key_of
+from retold.viewer.app import viewer
+from retold.viewer.watching import Watched
 
 EXAMPLE = ROOT / "examples" / "session.jsonl"
 
@@ -95,7 +95,7 @@ def test_the_start_of_an_id_names_a_session_if_it_is_unique(client, logs):
 
 def test_a_link_out_of_the_folder_adds_nothing_to_its_totals(logs):
     (logs / "link.jsonl").symlink_to(write(logs.parent / "outside.jsonl", "About secrets"))
-    shelf = Shelf([logs])
+    shelf = Sessions([logs])
     assert len(shelf.listing({}).sessions) == shelf.usage("day", {}).total.requests == 2
 
 

@@ -13,11 +13,17 @@ import click
 from retold.cli.output import BAD_INPUT, drop_stdout, warn
 from retold.errors import RetoldError
 
-COMMANDS = (
-    *("show", "export", "score", "ls", "search", "usage", "archive", "doctor"),
-    *("record", "playback", "replay", "eval", "report", "compare", "serve"),
-)
-"""Each is the function of that name in the module of that name."""
+COMMANDS = {
+    name: module
+    for module, names in {
+        "sessions": "show export",
+        "logs": "ls search usage archive doctor serve",
+        "recording": "record playback replay",
+        "evals": "score eval report compare",
+    }.items()
+    for name in names.split()
+}
+"""The module of each command, which is the function of its name."""
 
 
 class Commands(click.Group):
@@ -27,7 +33,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
         if cmd_name not in COMMANDS:
             return None
-        return getattr(import_module(f"retold.cli.{cmd_name}"), cmd_name)
+        return getattr(import_module(f"retold.cli.{COMMANDS[cmd_name]}"), cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,6 +1,7 @@
-"""What the commands about evals share: the gate's options, progress, and writing reports."""
+"""`eval`, `score`, `report` and `compare`."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,28 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from retold.cli.output import FAILED, INCONCLUSIVE, print_bytes, warn, warn_of
+from retold.cli.output import (
+    BAD_INPUT,
+    FAILED,
+    INCONCLUSIVE,
+    exiting,
+    print_bytes,
+    print_json,
+    progress,
+    warn,
+    warn_of,
+)
+from retold.cli.paths import files_of, filter_options
+from retold.cli.recording import ignore_option
 from retold.errors import RetoldError
 
 if TYPE_CHECKING:
-    from retold.evals.results import Result
-    from retold.evals.runner import Progress, Watcher
-    from retold.evals.saved import SavedEval
+    from retold.evals.reading.results import Result
+    from retold.evals.reading.saved import SavedEval
+    from retold.evals.running.runner import Progress, Watcher
+    from retold.index.filters import Given
+    from retold.scoring.logs import Checks, Graded
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,7 +84,7 @@ def write_report(
     saved: "SavedEval", to: str, output: Path | None = None, origin: Path | None = None
 ) -> None:
     """To a file, or to stdout. `origin` is where the cases can be opened, if not in `saved`."""
-    from retold.render.eval_report import eval_report, markdown_report, print_report
+    from retold.reports.eval_report import eval_report, markdown_report, print_report
 
     if to == "text":
         with printing_to(output):
@@ -76,12 +92,12 @@ def write_report(
     elif to == "markdown":
         emit([markdown_report(eval_report(saved)).encode()], output)
     elif to == "html":
-        from retold.render.html import eval_page
+        from retold.reports.html import eval_page
 
         emit([eval_page(saved).encode()], output)
     else:
         from retold.model.secrets import Masker
-        from retold.render.eval_data import DATA_REPORTS, json_report
+        from retold.reports.eval_data import DATA_REPORTS, json_report
 
         masker = Masker()
         emit(
@@ -92,7 +108,7 @@ def write_report(
 
 
 def warn_of_secrets(count: int) -> None:
-    from retold.render.words import plural
+    from retold.reports.words import plural
 
     if count:
         warn(f"{plural(count, 'secret')} masked")
@@ -112,7 +128,7 @@ def printing_to(output: Path | None) -> Iterator[None]:
 
 
 def emit(pieces: Iterable[bytes], output: Path | None) -> None:
-    from retold.evals.layout import folder_of
+    from retold.evals.reading.layout import folder_of
     from retold.home import write_private
 
     if output is None:
@@ -126,7 +142,7 @@ def emit(pieces: Iterable[bytes], output: Path | None) -> None:
 
 def saved_among(paths: Sequence[str]) -> "SavedEval | None":
     """The saved eval that the arguments name, if they name one."""
-    from retold.evals.layout import folder_of
+    from retold.evals.reading.layout import folder_of
 
     if not any(folder_of(Path(path).expanduser()) for path in paths):
         return None
@@ -136,7 +152,7 @@ def saved_among(paths: Sequence[str]) -> "SavedEval | None":
 
 
 def open_saved(path: str) -> "SavedEval":
-    from retold.evals.saved import SavedEval
+    from retold.evals.reading.saved import SavedEval
 
     saved = SavedEval(path)
     warn_of(saved.problems)
@@ -181,7 +197,7 @@ def watching() -> Iterator["Watcher"]:
 def _progress_line(state: "Progress", seconds: float, live: bool) -> str:
     from shutil import get_terminal_size
 
-    from retold.render.words import dollars, duration
+    from retold.reports.words import dollars, duration
 
     done, verdicts = state.verdicts.total(), state.verdicts
     figures = {"failed": verdicts["failed"], "n/a": verdicts["na"], "retried": state.retries}
@@ -194,3 +210,401 @@ def _progress_line(state: "Progress", seconds: float, live: bool) -> str:
     bar = ("━" * (20 * done // state.planned)).ljust(20, "┄")
     line = " · ".join(parts)
     return f"{bar} {line}"[: get_terminal_size().columns - 1] if live else line
+
+
+def _names(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    return [name for text in given for part in text.split(",") if (name := part.strip())]
+
+
+def _axes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    import json
+    import re
+
+    axes: dict[str, list[Any]] = {}
+    for text in given:
+        name, _, values = text.partition("=")
+        if not name or not values:
+            raise click.BadParameter("write it as NAME=VALUE, or NAME=A,B for several")
+        axes.setdefault(name.strip(), []).extend(
+            json.loads(value)
+            if re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", value)
+            else value
+            for value in _names(ctx, param, (values,))
+        )
+    return axes
+
+
+@click.command()
+@click.argument("file", metavar="FILE.py", type=click.Path(exists=True, dir_okay=False))
+@click.option("-o", "--output", metavar="DIR", help="Where to save it. By default, in RETOLD_HOME.")
+@click.option("--resume", is_flag=True, help="Run only what the saved eval lacks or has as N/A.")
+@click.option(
+    "-m", "--model", "models", multiple=True, metavar="MODEL", callback=_names, help="For cx.model."
+)
+@click.option(
+    "--axis", "axes", multiple=True, metavar="NAME=A,B", callback=_axes, help="For cx.params."
+)
+@click.option("--trials", type=click.IntRange(1), metavar="N", help="Times to run each sample.")
+@click.option("--seed", type=int, metavar="N", help="The seed of the first trial.")
+@click.option(
+    "-k",
+    "--only",
+    multiple=True,
+    metavar="NAME",
+    help="An eval, a sample or EVAL/SAMPLE; * is any.",
+)
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only samples with this tag.")
+@gate_options
+@click.option(
+    "-j",
+    "--concurrency",
+    type=click.IntRange(1, 500),
+    default=8,
+    metavar="N",
+    help="Cases at once; 8 by default.",
+)
+@click.option("--timeout", type=float, metavar="SECONDS", help="The time limit of each case.")
+@click.option(
+    "--retries",
+    type=click.IntRange(0),
+    default=4,
+    metavar="N",
+    help="After an infrastructure error; 4 by default.",
+)
+@click.option(
+    "--max-cost", type=click.FloatRange(0), metavar="USD", help="Start no case past this cost."
+)
+@click.option(
+    "--record", metavar="DIR", help="Keep each case's model traffic here, for --playback."
+)
+@click.option(
+    "--playback", metavar="DIR", help="Answer the models' requests from here, with no key."
+)
+@ignore_option
+@cluster_option
+@click.option(
+    "--report",
+    "reports",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report: .md, .xml (JUnit), .html, .csv, .json or .jsonl.",
+)
+@click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
+def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+    """Run every Eval in a Python file, and give a verdict.
+
+    \b
+    Examples:
+      retold eval support_eval.py -o results
+      retold eval support_eval.py --model gpt-5-mini --min-pass 90% --report pr.md
+      retold eval support_eval.py --playback recordings
+    """
+    from retold.evals.running.runner import run_eval
+
+    formats = {path: format_of(path) for path in reports}
+    given = {name: value for name, value in options.items() if value not in (None, [], {})}
+    folders: set[Path] = set()
+    try:
+        with watching() as watch:
+
+            def progress(state: "Progress") -> None:
+                folders.add(state.folder)
+                watch(state)
+
+            saved = run_eval(file, progress=progress, **given)
+    except KeyboardInterrupt:
+        warn_of([f"stopped. To go on, add: --resume -o {folder}" for folder in folders])
+        raise
+    for path, to in formats.items():
+        write_report(saved, to, path)
+    summary = saved.summary
+    if saved.manifest.stopped:
+        warn(saved.manifest.stopped)
+    elif options["max_cost"] is not None:
+        spend = summary.spend + summary.judge_spend
+        if spend.unpriced or spend.lower_bound or spend.cost_usd is None:
+            warn("--max-cost could not be held to: some of the cost is unknown")
+    if folder := options["record"]:
+        from retold.replaying.recordings import masked_in
+        from retold.reports.words import plural
+
+        warn(f"{folder}: {plural(masked_in(Path(folder).expanduser()), 'secret')} masked")
+    if summary.scored and (recordings := options["record"] or options["playback"]):
+        from retold.replaying.recordings import holds_traffic
+
+        if not holds_traffic(Path(recordings).expanduser()):
+            warn(
+                f"{recordings} holds no model traffic. An SDK without `retold.http_client()` "
+                "is not recorded, and stays live under --playback."
+            )
+    with exiting(STATUSES[summary.verdict]):
+        write_report(saved, "json" if as_json else "text")
+
+
+_VERDICTS = {"passed": ("pass", "green"), "failed": ("FAIL", "bold red"), "na": ("n/a", "yellow")}
+
+
+class ScoreCommand(click.Command):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from retold import scorers
+
+        with formatter.section("Scorers"):
+            formatter.write_text(", ".join(scorers.__all__))
+
+
+@click.command(cls=ScoreCommand)
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option(
+    "-c", "--check", "expressions", multiple=True, metavar="EXPR", help="A built-in scorer."
+)
+@click.option(
+    "--checks",
+    "files",
+    multiple=True,
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own scorers.",
+)
+@filter_options
+@cluster_option
+@gate_options
+@click.option("-o", "--output", metavar="DIR", help="Keep a regraded eval here.")
+@click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
+def score(
+    paths: tuple[str, ...],
+    expressions: tuple[str, ...],
+    files: tuple[Path, ...],
+    filters: "Given",
+    cluster: str | None,
+    output: str | None,
+    as_json: bool,
+    **gate: float | None,
+) -> None:
+    """Grade sessions against checks, or regrade a saved eval.
+
+    With no checks, a saved eval is graded by the scorers that its file has now.
+
+    \b
+    Examples:
+      retold score run.jsonl --check 'tool_called("lookup")'
+      retold score logs/ --check 'never(kind="shell", matches="rm -rf")'
+      retold score results -o regraded
+    """
+    from retold.scoring.logs import Checks
+
+    checks = Checks(expressions, files)
+    limits = {name: value for name, value in gate.items() if value is not None}
+    if saved := saved_among(paths):
+        if filters:
+            raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
+        _regrade(saved, checks, limits, cluster, output, as_json)
+    elif limits or output:
+        raise RetoldError("--min-pass, --max-na and -o are for a saved eval")
+    elif checks == Checks():
+        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+    else:
+        _score_logs(paths, filters, checks, cluster, as_json)
+
+
+def _regrade(
+    saved: "SavedEval",
+    checks: "Checks",
+    limits: dict[str, float],
+    cluster: str | None,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    from tempfile import TemporaryDirectory
+
+    from msgspec.structs import replace
+
+    from retold.evals.running.regrade import own_checks, regrade
+
+    if not checks.expressions and not checks.files:
+        checks = own_checks(saved)
+        warn(f"grading with the scorers in {checks.files[0]}")
+    gate = replace(saved.manifest.gate, **limits)
+    with TemporaryDirectory() as scratch:
+        with watching() as watch:
+            new = regrade(saved, checks, Path(output or scratch), gate, cluster, watch)
+        with exiting(STATUSES[new.summary.verdict]):
+            origin = None if output else saved.folder
+            write_report(new, "json" if as_json else "text", origin=origin)
+
+
+def _score_logs(
+    paths: tuple[str, ...],
+    filters: "Given",
+    checks: "Checks",
+    cluster: str | None,
+    as_json: bool,
+) -> None:
+    from retold.scoring.logs import grade_files, scorers_of
+    from retold.scoring.score import label_of
+
+    labels = [label_of(scorer) for scorer in scorers_of(checks)]
+    found = files_of(paths, filters)
+    if cluster:
+        from retold.evals.running.cluster import grade_files_on
+
+        graded = grade_files_on(cluster, found, checks)
+    else:
+        graded = grade_files(found, checks)
+    results = sorted(progress(graded, len(found), "Scoring"), key=lambda r: r.path)
+    errors = [result.error for result in results if result.error]
+    named = [
+        result.error for result in results if result.error and Path(result.path) in map(Path, paths)
+    ]
+    if len(errors) == len(results):
+        raise RetoldError(
+            errors[0]
+            if len(errors) == 1
+            else f"none of {len(errors):,} files can be read; {errors[0]}"
+        )
+
+    counts = Counter[str](result.verdict for result in results)
+    summary = {verdict: counts[verdict] for verdict in ("passed", "failed", "na", "skipped")}
+    warn_of(errors)
+    warn_of(
+        [
+            f"{result.path}: {result.problems:,} problem(s) in the log"
+            for result in results
+            if result.problems
+        ]
+    )
+    with exiting(
+        FAILED if counts["failed"] else BAD_INPUT if named else INCONCLUSIVE if counts["na"] else 0
+    ):
+        if as_json:
+            print_json({"summary": summary, "checks": labels, "cases": list(map(_case, results))})
+        else:
+            _print(results, labels)
+            shown = {name: count for name, count in summary.items() if count or name == "failed"}
+            print(", ".join(f"{n:,} {name.replace('na', 'n/a')}" for name, n in shown.items()))
+
+
+def _case(result: "Graded") -> dict[str, object]:
+    return {
+        "path": result.path,
+        "session": result.session,
+        "verdict": result.verdict,
+        "passed": result.verdict == "passed",
+        "scores": [score.to_document() for score in result.scores],
+        "problems": result.problems,
+        "error": result.error,
+    }
+
+
+def _print(results: list["Graded"], labels: list[str]) -> None:
+    """For one session, every score. For many, each score that did not pass, then the counts."""
+    from retold.reports.table import print_table
+    from retold.scoring.score import verdict
+
+    graded = [result for result in results if result.scores]
+    if len(graded) == 1:
+        scores = zip(labels, graded[0].scores, strict=True)
+        print_table(
+            ["", "Check", "Reason"],
+            [[_VERDICTS[verdict([s])], label, s.reason] for label, s in scores],
+        )
+    else:
+        if rows := [
+            [_VERDICTS[verdict([s])], result.session or result.path, label, s.reason]
+            for result in graded
+            for label, s in zip(labels, result.scores, strict=True)
+            if not s.passed
+        ]:
+            print_table(["", "Session", "Check", "Reason"], rows)  # type: ignore[arg-type]
+            print()
+        tallies = [
+            Counter[str](verdict([r.scores[at]]) for r in graded) for at in range(len(labels))
+        ]
+        print_table(
+            ["Check", "Passed", "Failed", "N/A"],
+            [
+                [label, *(f"{t[v]:,}" for v in _VERDICTS)]
+                for label, t in zip(labels, tallies, strict=True)
+            ],
+            right=("Passed", "Failed", "N/A"),
+        )
+    print()
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--to",
+    "--format",
+    type=click.Choice(list(SUFFIXES.values()), case_sensitive=False),
+    help="By default, what the name of OUT says, or else text.",
+)
+@click.option("-o", "--output", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
+def report(folder: str, to: str | None, output: Path | None, as_json: bool) -> None:
+    """Report on a saved eval, with known secrets masked.
+
+    \b
+    Examples:
+      retold report results --to markdown
+      retold report results -o junit.xml
+    """
+    to = "json" if as_json else to or (format_of(output) if output else "text")
+    write_report(open_saved(folder), to, output)
+
+
+FORMATS = ("text", "markdown", "json", "html")
+
+
+@click.command()
+@click.argument("before", metavar="A")
+@click.argument("after", metavar="B")
+@click.option(
+    "--to",
+    "--format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="By default, what the name of OUT says, or else text.",
+)
+@click.option("-o", "--output", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
+def compare(before: str, after: str, to: str | None, output: Path | None, as_json: bool) -> None:
+    """Say whether saved eval B is better or worse than A.
+
+    Worse exits with 1, and inconclusive with 3. DIR@MODEL picks one model of a
+    saved eval that has several.
+
+    \b
+    Examples:
+      retold compare main-results pr-results
+      retold compare results@gpt-5-mini results@gpt-5
+    """
+    import msgspec
+
+    from retold.evals.reading.compare import compare
+    from retold.model.secrets import Masker
+    from retold.reports.eval_report import comparison_report, markdown_report, print_report
+
+    to = "json" if as_json else to or (format_of(output, FORMATS) if output else "text")
+    (old, old_model), (new, new_model) = _side(before), _side(after)
+    found = compare(open_saved(old), open_saved(new), (old_model, new_model))
+    with exiting({"worse": FAILED, "inconclusive": INCONCLUSIVE}.get(found.verdict, 0)):
+        if to == "text":
+            with printing_to(output):
+                print_report(comparison_report(found))
+        elif to == "markdown":
+            emit([markdown_report(comparison_report(found)).encode()], output)
+        elif to == "html":
+            from retold.reports.html import comparison_page
+
+            emit([comparison_page(found).encode()], output)
+        else:
+            masker = Masker()
+            emit([msgspec.json.format(msgspec.json.encode(masker.value(found))), b"\n"], output)
+            warn_of_secrets(masker.count)
+
+
+def _side(given: str) -> tuple[str, str | None]:
+    """Both a folder's name and a model's may have an @ in them."""
+    cuts = [at for at in range(len(given), 0, -1) if given[at : at + 1] in ("", "@")]
+    at = next((at for at in cuts if Path(given[:at]).expanduser().exists()), len(given))
+    return given[:at], given[at + 1 :] or None

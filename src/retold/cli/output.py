@@ -13,7 +13,7 @@ _PROBLEMS_SHOWN = 10
 
 
 def warn(message: object) -> None:
-    from retold.render.inert import inert
+    from retold.reports.inert import inert
 
     print(inert(str(message)).replace("\n", " "), file=sys.stderr)
 

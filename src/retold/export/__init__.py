@@ -17,8 +17,8 @@ from retold.formats.source import Source
 from retold.model.events import Event
 from retold.model.secrets import Masker
 from retold.model.value import Value
-from retold.render import words
-from retold.render.markdown import markdown
+from retold.reports import words
+from retold.reports.markdown import markdown
 from retold.session.fold import fold
 from retold.session.masking import masked
 from retold.session.session import Session
@@ -66,7 +66,7 @@ def _messages(provider: str, session: Session, notes: list[str]) -> bytes:
 
 
 def _html(session: Session, notes: list[str]) -> bytes:
-    from retold.render.html import session_page
+    from retold.reports.html import session_page
 
     return session_page(session, notes).encode()
 

@@ -7,8 +7,8 @@ from statistics import fmean
 
 import msgspec
 
-from retold.evals.results import Result
-from retold.evals.saved import SavedEval
+from retold.evals.reading.results import Result
+from retold.evals.reading.saved import SavedEval
 from retold.export import TARGETS, Exported, Options, exported
 from retold.model import events as e
 from retold.session.fold import fold

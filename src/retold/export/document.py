@@ -4,7 +4,7 @@ import msgspec
 
 from retold.model.history import Message
 from retold.model.value import Json
-from retold.session.session import Run, Session, Span
+from retold.session.session import Run, Session, Stretch
 
 
 def session_document(session: Session) -> Json:
@@ -44,7 +44,7 @@ def session_document(session: Session) -> Json:
     }
 
 
-def _gaps(span: Span) -> list[Json]:
+def _gaps(span: Stretch) -> list[Json]:
     return [{"reason": gap.reason, "hides": gap.hides} for gap in span.gaps]
 
 

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from retold.export.sharing import emptied, only_own, with_blocks, without_copies
 from retold.model import events as e
 from retold.model.blocks import Block, Opaque, ToolCall, ToolResult
-from retold.model.taint import UNKNOWN, Taint
-from retold.session.fold import Fold
-from retold.session.session import Run, Session, Span
-from retold.session.thread import Thread
+from retold.model.tools import UNKNOWN, Taint
+from retold.session.fold import Fold, Folding
+from retold.session.session import Run, Session, Stretch
 
 LEFT_OUT = "[left out: it may tell of other runs]"
 
@@ -49,7 +48,7 @@ class _Cut:
         self.forks = {span.meta.id for span in session.tree() if _inherits(span)}
         later = session.runs[self.skipped + len(self.runs) :]
         self.until = later[0].started_at if later else None
-        self.threads: dict[str | None, Thread] = {None: self.root}
+        self.threads: dict[str | None, Folding] = {None: self.root}
         self.ours: dict[tuple[str | None, str, str | None], bool] = {}
         """Whether each message, attempt and call is kept. An id names the latest that had it."""
         self.turns: set[str] = set()
@@ -314,7 +313,7 @@ def _checkpoints(session: Session) -> Iterator[Taint]:
             yield folding.session.convo.taint
 
 
-def _inherits(span: Span) -> bool:
+def _inherits(span: Stretch) -> bool:
     return any(message.standing == "inherited" for message in span.history)
 
 

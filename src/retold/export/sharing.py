@@ -14,7 +14,7 @@ from retold.model.history import Message
 from retold.model.tools import strings_in
 from retold.model.value import Json
 from retold.session.fold import Fold
-from retold.session.session import Span
+from retold.session.session import Stretch
 
 LEFT_OUT = "[tool output left out]"
 # A subagent's arguments to these are what another agent reads as its answer.
@@ -79,7 +79,7 @@ def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
                 yield without_copies(with_blocks(event, cut))
 
 
-def _relayed(parent: Span) -> Iterator[Message]:
+def _relayed(parent: Stretch) -> Iterator[Message]:
     """What its subagents answered, and what they were told that no model's call spelled out."""
     if not parent.subagents:
         return

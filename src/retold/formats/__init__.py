@@ -55,14 +55,21 @@ class Format(NamedTuple):
 
 FORMATS = (
     Format("retold", "log", line="claims"),
-    Format("claude-code", "claude_code", line="claims", parts=".", agent=True),
-    Format("codex", "codex", line="claims", parts=r"/rollout-[^/]*$", agent=True),
-    Format("gemini-cli", "gemini", "claims", "claims", parts=r"/chats/([^/]+/)?[^/]+$", agent=True),
-    Format("mecha", "mecha", line="claims", agent=True),
-    Format("atif", "atif", document="claims"),
-    Format("har", "har", document="claims"),
-    Format("messages", "messages", line="claims_line", document="claims"),
-    Format("transcript", "transcript", document="claims"),
+    Format("claude-code", "agents.claude_code", line="claims", parts=".", agent=True),
+    Format("codex", "agents.codex", line="claims", parts=r"/rollout-[^/]*$", agent=True),
+    Format(
+        "gemini-cli",
+        "agents.gemini",
+        "claims",
+        "claims",
+        parts=r"/chats/([^/]+/)?[^/]+$",
+        agent=True,
+    ),
+    Format("mecha", "agents.mecha", line="claims", agent=True),
+    Format("atif", "interchange.atif", document="claims"),
+    Format("har", "interchange.har", document="claims"),
+    Format("messages", "interchange.messages", line="claims_line", document="claims"),
+    Format("transcript", "interchange.transcript", document="claims"),
 )
 
 _LINES_TO_TRY = 1000

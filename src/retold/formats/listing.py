@@ -74,7 +74,7 @@ def _may_be_log(entry: os.DirEntry[bytes], root: bytes) -> bool:
 
 
 def _is_subagent(path: Path) -> bool:
-    from retold.formats.codex.layout import owner
+    from retold.formats.agents.codex.layout import owner
 
     if path.name.startswith("rollout-"):
         return owner(path) is not None

@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from retold.model.taint import Taint
-from retold.model.tools import Kind
+from retold.model.tools import Kind, Taint
 from retold.model.value import Json, Value
 
 Status = Literal["ok", "error", "denied", "unknown"]

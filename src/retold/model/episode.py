@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from retold.model.taint import CLEAN, Taint
+from retold.model.tools import CLEAN, Taint
 from retold.model.value import Json, Value
 
 Count = Annotated[int, msgspec.Meta(ge=0)]

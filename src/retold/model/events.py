@@ -10,7 +10,7 @@ from typing import Any, Literal
 from retold.model.blocks import Block, Citation, Part, Status, ToolResult
 from retold.model.config import Config
 from retold.model.episode import Episode
-from retold.model.taint import Taint
+from retold.model.tools import Taint
 from retold.model.usage import Totals, Usage
 from retold.model.value import Json, Value
 

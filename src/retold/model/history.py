@@ -7,17 +7,16 @@ import msgspec
 from retold.model.blocks import Block, ToolCall, ToolResult, text_of
 from retold.model.config import Config
 from retold.model.events import ErrorKind, Origin, RewriteKind, Role, Standing
-from retold.model.taint import Taint
-from retold.model.tools import Profile
+from retold.model.tools import Profile, Taint
 from retold.model.usage import Usage
 from retold.model.value import Json, Value
 
 
-class Record(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True, gc=False):
+class Built(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True, gc=False):
     """Records point down and never back up, so a session is freed as soon as it is dropped."""
 
 
-class Attempt(Record):
+class Request(Built):
     """One request to a model, whatever came of it."""
 
     id: str
@@ -36,7 +35,7 @@ class Attempt(Record):
     """It has a message."""
 
 
-class Call(Record):
+class Call(Built):
     """A tool call joined with its results."""
 
     block: ToolCall
@@ -51,7 +50,7 @@ class Call(Record):
         return self.results[-1].status if self.results else "pending"
 
 
-class Message(Record):
+class Message(Built):
     id: str
     role: Role
     origin: Origin
@@ -61,7 +60,7 @@ class Message(Record):
     config: Config | None = None
     """The config that it was really made under, which rewrites never change."""
     run: str | None = None
-    attempt: Attempt | None = None
+    attempt: Request | None = None
     calls: list[Call] = []
     """One for each `ToolCall` in `content`, in order."""
     extra: Json | None = None
@@ -98,3 +97,40 @@ class Rewrite(Value, frozen=True):
     time: datetime | None = None
     summary: str = ""
     """The text that it added to messages which stayed."""
+
+
+REASONS = {
+    "refusal": "the model refused",
+    "safety": "a safety filter blocked the exchange",
+    "max_tokens": "the answer reached the limit on tokens",
+    "context_window": "the model's context window was full",
+    "malformed_call": "the model made a call that could not be read",
+    "max_turns": "the run reached its limit on turns",
+    "output_token_budget": "the run used up its budget of output tokens",
+    "cost_budget": "the run used up its budget of cost",
+    "loop": "the run was ended because it went in circles",
+    "no_output": "the model gave no output",
+    "incomplete": "the provider ended the answer before it was complete",
+}
+"""By stop cause. They are fixed words, so any view may show them."""
+
+_WORDS = {
+    "refusal": "refusal",
+    "safety": """content_filter safety recitation blocklist prohibited_content spii model_armor
+        jailbreak image_safety image_prohibited_content image_recitation guardrail_intervened
+        prompt_blocked language escalation sensitive bio_policy cyber_policy moderation_blocked
+        content_policy_violation image_content_policy_violation misalignment_policy_violation""",
+    "max_tokens": "max_tokens length max_output_tokens",
+    "context_window": "model_context_window_exceeded model_length",
+    "malformed_call": "malformed_function_call unexpected_tool_call",
+    "max_turns": "max_tool_calls too_many_tool_calls max_messages",
+    "incomplete": """incomplete cancelled other image_other no_image malformed_response
+        missing_thought_signature pup_limited_disabled reasoning_deadline_exceeded server_timeout
+        insufficient_system_resource""",
+}
+_CAUSES = {word: cause for cause, words in _WORDS.items() for word in words.split()}
+
+
+def cause_of(stop: str | None) -> str | None:
+    """The stop cause that a provider's own word stands for. None for an ordinary end."""
+    return _CAUSES.get(stop.lower()) if stop else None

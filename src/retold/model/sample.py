@@ -4,10 +4,10 @@ from typing import Any
 
 from retold.model.blocks import Block, Status, Text, text_of
 from retold.model.events import Role
-from retold.model.parts import Part
+from retold.model.transcript import OutputPart
 from retold.model.value import Json, Value
 
-Conversation = list[dict[str, str]]
+Dialogue = list[dict[str, str]]
 """Each message is `{"role": "user" or "assistant", "content": text}`."""
 
 
@@ -36,7 +36,7 @@ class Sample(Value, frozen=True):
     input: str | list[str]
     """What the person says, as it was given: one message or several."""
     expected: Any = None
-    attachments: list[Part] = []
+    attachments: list[OutputPart] = []
     files: dict[str, str] = {}
     tags: list[str] = []
     metadata: Json = {}
@@ -54,7 +54,7 @@ class Sample(Value, frozen=True):
         return "\n".join(self.turns)
 
     @property
-    def conversation(self) -> Conversation:
+    def conversation(self) -> Dialogue:
         """What was said in the earlier messages, without the calls and their results."""
         return [
             {"role": message.role, "content": text}

@@ -11,12 +11,55 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from retold.errors import Unreadable
-from retold.model import atif, atif_reading
+from retold.model import atif
+from retold.model import atif as atif_reading
 from retold.model.episode import Count
 from retold.model.events import ErrorKind, Gap
-from retold.model.parts import Part
-from retold.model.stops import REASONS
+from retold.model.history import REASONS
 from retold.model.value import Json, Value
+
+
+class PartSource(Value, frozen=True):
+    uri: str | None = None
+    data: str | None = None
+    """Base64."""
+
+    def __post_init__(self) -> None:
+        if (self.uri is None) == (self.data is None):
+            raise ValueError("a source has exactly one of `uri` and `data`")
+
+
+class BasePart(Value, frozen=True, tag_field="kind"):
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class TextPart(BasePart, frozen=True, tag="text"):
+    text: str
+
+
+class ImagePart(BasePart, frozen=True, tag="image"):
+    media_type: str
+    source: PartSource
+
+
+class AudioPart(BasePart, frozen=True, tag="audio"):
+    media_type: str
+    source: PartSource
+
+
+class FilePart(BasePart, frozen=True, tag="file"):
+    media_type: str
+    source: PartSource
+    name: str = ""
+
+
+class JsonPart(BasePart, frozen=True, tag="json"):
+    json: Any
+
+
+OutputPart = TextPart | ImagePart | AudioPart | FilePart | JsonPart
 
 
 class FlatUsage(Value, frozen=True):
@@ -61,7 +104,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
     events: list[Any] = []
     """For debugging. It is independent of the trajectory and never scored."""
     metrics: dict[str, float] = {}
-    output: list[Part] = []
+    output: list[OutputPart] = []
     metadata: Json = {}
     error: str | None = None
     error_kind: ErrorKind = "subject"
@@ -73,7 +116,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         if isinstance(self.timing, dict):
             self.timing = msgspec.convert(self.timing, Timing)
         if self.output:
-            self.output = msgspec.convert(self.output, list[Part])
+            self.output = msgspec.convert(self.output, list[OutputPart])
         if self.metrics:
             self.metrics = finite(self.metrics)
         self.project_trajectory()
@@ -231,8 +274,8 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         timing = msgspec.structs.replace(self.timing, duration_ms=round(duration_ms))
         return msgspec.structs.replace(self, timing=timing)
 
-    def with_output(self, parts: Iterable[Part | Json]) -> Self:
-        return msgspec.structs.replace(self, output=msgspec.convert(list(parts), list[Part]))
+    def with_output(self, parts: Iterable[OutputPart | Json]) -> Self:
+        return msgspec.structs.replace(self, output=msgspec.convert(list(parts), list[OutputPart]))
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float]:

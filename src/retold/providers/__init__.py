@@ -10,16 +10,13 @@ from retold.model.blocks import Block
 from retold.model.config import Config
 from retold.model.events import Role, Said
 from retold.model.value import Json, loads
-from retold.providers.anthropic import request as anthropic
-from retold.providers.anthropic.response import AnthropicDecoder
+from retold.providers import anthropic, gemini, openai, responses
+from retold.providers.anthropic import AnthropicDecoder
 from retold.providers.decoder import Decoder
-from retold.providers.gemini import request as gemini
-from retold.providers.gemini.response import GeminiDecoder
-from retold.providers.openai import request as openai
-from retold.providers.openai.response import ChatDecoder
-from retold.providers.responses import request as responses
-from retold.providers.responses.response import ResponsesDecoder
-from retold.providers.wire import MISSHAPEN, Request
+from retold.providers.gemini import GeminiDecoder
+from retold.providers.openai import ChatDecoder
+from retold.providers.responses import ResponsesDecoder
+from retold.providers.wire import MISSHAPEN, RequestBody
 
 
 class Provider(NamedTuple):
@@ -27,7 +24,7 @@ class Provider(NamedTuple):
     path: str
     """A pattern for the end of the path that a request is posted to."""
     decoder: type[Decoder]
-    read: Callable[[Json, str], Request]
+    read: Callable[[Json, str], RequestBody]
     accepts: Callable[[Block, Role], bool]
     """Whether it takes a block. Of calls and results it is asked only those that a provider ran."""
     write: Callable[[list[Said]], list[Json]]
@@ -38,7 +35,7 @@ class Provider(NamedTuple):
     media_in_results: bool = False
     opens_with_user: bool = False
 
-    def request(self, body: bytes | str | Json, url: str = "") -> Request:
+    def request(self, body: bytes | str | Json, url: str = "") -> RequestBody:
         """What a request asks. It raises `Unreadable` if the body is not this provider's."""
         try:
             if isinstance(body, bytes | bytearray):

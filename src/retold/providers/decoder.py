@@ -1,24 +1,171 @@
 """What every provider's response decoder shares: bytes are pushed in, and events come out.
 
-The events do not depend on how the bytes were chunked. A decoder never raises: what it cannot
-read becomes a problem, and a response that does not reach its end becomes a failed attempt.
+A body is a stream of server-sent events or else whole JSON. Its first character tells which, since
+gateways mislabel the content type. The events do not depend on how the bytes were chunked. A
+decoder never raises: what it cannot read becomes a problem, and a response that does not reach its
+end becomes a failed attempt.
 """
 
+import json
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from retold.model import events as e
 from retold.model.blocks import Block, Citation, Reasoning, Text, ToolCall, parse_arguments
 from retold.model.config import Config
 from retold.model.usage import Usage, unless_standard
-from retold.model.value import loads
-from retold.providers.billing import host_at, region_of
+from retold.model.value import Json, loads
 from retold.providers.failures import CUT_SHORT, Failure, failure_of
-from retold.providers.splitting import MAX_PENDING, Splitter, TooLarge, documents
-from retold.providers.wire import MISSHAPEN, as_value, made_up_id, settings_of
+from retold.providers.wire import MISSHAPEN, as_value, made_up_id, object_at, settings_of
+
+MAX_PENDING = 128 * 2**20
+"""Of one event, or of one body that is not streamed."""
+
+_FIELDS = (b"event:", b"id:", b"retry:", b":")
+_LEAD = b"\xef\xbb\xbf \t\r\n"
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Splitter:
+    def __init__(self, streamed: bool | None = None) -> None:
+        self.streamed = streamed
+        self._pending = bytearray()
+        """The line in progress, or all of a body that is not streamed."""
+        self._data: bytes | bytearray | None = None
+        self._loose = bytearray()
+        """Lines that are no part of an event, which is how Gemini may send an error."""
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes | bytearray]:
+        """The data of each event that this chunk completes."""
+        if self.streamed is None:
+            if not (chunk := chunk.lstrip(_LEAD)):
+                return []
+            self.streamed = chunk[0] not in b"{["
+        if not self.streamed or not chunk:
+            self._hold(self._pending, chunk)
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+            self._after_cr = False
+        # Looking for an int is several times quicker than for bytes.
+        if 13 in chunk:
+            self._after_cr = chunk[-1] == 13
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
+        if self._pending and lines:
+            lines[0] = bytes(self._pending) + lines[0]
+            self._pending.clear()
+        if rest:
+            self._hold(self._pending, rest)
+
+        found, data = [], self._data
+        for line in lines:
+            if not line:
+                if data is not None:
+                    found.append(data)
+                    data = None
+            elif line[:5] != b"data:":
+                if not line.startswith(_FIELDS):
+                    self._hold(self._loose, line + b"\n")
+            elif data is None:
+                data = line[5:]
+            else:
+                data = data if isinstance(data, bytearray) else bytearray(data)
+                self._hold(data, b"\n" + line[5:])
+        self._data = data
+        return found
+
+    def close(self) -> tuple[list[bytes | bytearray], str]:
+        """An event that never got its blank line, and all the text that was no event."""
+        if self.streamed and any(name.startswith(self._pending) for name in (b"data:", *_FIELDS)):
+            self._pending.clear()
+        last = self.feed(b"\n\n\n") if self.streamed else []
+        return last, (self._loose + self._pending).decode("utf-8-sig", errors="replace").strip()
+
+    @staticmethod
+    def _hold(buffer: bytearray, data: bytes) -> None:
+        buffer += data
+        if len(buffer) > MAX_PENDING:
+            buffer.clear()
+            raise TooLarge
+
+
+def documents(text: str) -> Iterator[str]:
+    """The JSON values in a text, with a list's elements one by one, and last whatever is torn."""
+    start, decoder = 0, json.JSONDecoder()
+    while start < len(text):
+        if text[start] in "[],\r\n\t ":
+            start += 1
+            continue
+        try:
+            end = decoder.raw_decode(text, start)[1]
+        except (ValueError, RecursionError):
+            end = len(text)
+        yield text[start:end]
+        start = end
+
+
+_REGIONAL = re.compile(
+    r"(\w+)\.api\.openai\.com|([\w-]+)-aiplatform\.googleapis\.com"
+    r"|aiplatform\.(\w+)\.rep\.googleapis\.com"
+)
+_TICKS_A_DOLLAR = 1e10
+
+
+def host_at(url: str) -> str | None:
+    """The server's name. An address, or a name without a domain, says nothing of who runs it."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return None
+    if parts.hostname == "router.huggingface.co":
+        # It passes a request on to the provider that its path names, at that one's price.
+        return f"{parts.hostname}/{parts.path[1:].partition('/')[0]}"
+    return parts.hostname if re.search(r"\.[a-z]+$", parts.hostname or "") else None
+
+
+def region_of(host: str | None) -> str | None:
+    found = _REGIONAL.fullmatch(host or "")
+    return found[found.lastindex or 0] if found else None
+
+
+def as_charged(usage: Usage, counts: Json) -> Usage:
+    """With the cost that the provider's usage object states, if it states all of it."""
+    cost = _dollars(counts.get("cost"), counts.get("cost_usd"), counts.get("estimated_cost"))
+    if cost is None and (ticks := _dollars(counts.get("cost_in_usd_ticks"))) is not None:
+        cost = ticks / _TICKS_A_DOLLAR
+    upstream = _dollars(object_at(counts, "cost_details").get("upstream_inference_cost"))
+    # With the user's own key, a router's cost is only its fee. Without, it may repeat its cost.
+    if counts.get("is_byok", (upstream or 0) > (cost or 0)):
+        if not upstream:
+            return replace(usage, lower_bound=usage.lower_bound or bool(cost))
+        cost = (cost or 0) + upstream
+    return usage if cost is None else replace(usage, cost_usd=cost)
+
+
+def _dollars(*stated: Any) -> float | None:
+    """The first of these that is an amount: a number, one as text, or an object with a total."""
+    for amount in stated:
+        if isinstance(amount, dict) and str(amount.get("currency") or "usd").lower() == "usd":
+            totals = ("total_cost", "total_cost_usd", "total", "usd")
+            amount = next((amount[key] for key in totals if key in amount), None)
+        if type(amount) in (int, float, str):
+            with suppress(ValueError, OverflowError):
+                if 0 <= float(amount) < 1e18:
+                    return float(amount)
+    return None
+
 
 MAX_PROBLEMS = 20
 """For one response. The last one says that there are more."""

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from retold.model.events import ErrorKind
+from retold.model.history import cause_of
 from retold.model.secrets import Masker
-from retold.model.stops import cause_of
 from retold.model.value import Value, json_text
 
 MAX_MESSAGE = 2000

@@ -34,7 +34,7 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/@]*@|[?#].*")
 _ORIGINS: dict[Role, Origin] = {"user": "person", "assistant": "model", "system": "harness"}
 
 
-class Request(Value, frozen=True):
+class RequestBody(Value, frozen=True):
     config: Config
     messages: list[Said]
     """Their ids are only their places in the request."""

@@ -1,1 +1,1 @@
-"""Recording a live agent: the log's writer, the recorder, and capture of model traffic."""
+"""Recording a session as it happens."""

@@ -1,15 +1,42 @@
 """Comparing the calls of a replay with the recorded ones. All tools share one place in them."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from retold.model.blocks import ToolCall
 from retold.model.history import Call
 from retold.model.value import Json, Value
-from retold.replaying.calls import arguments_of, same_call, same_tool
-from retold.replaying.script import Turn
+from retold.providers.wire import tool_name
+from retold.replaying.script import RecordedTurn
 
-Kind = Literal["tool", "arguments", "extra", "missing"]
+
+def arguments_of(call: ToolCall) -> Json:
+    """As an object, which is how a call with free-form input is sent to any provider."""
+    given = call.input
+    return given if isinstance(given, dict) else {} if given is None else {"input": given}
+
+
+def same_arguments(one: Any, other: Any) -> bool:
+    """As JSON values, without the space at the ends of strings."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_arguments(one[k], other[k]) for k in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_arguments, one, other))
+    if isinstance(one, str) and isinstance(other, str):
+        return one.strip() == other.strip()
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def same_tool(one: ToolCall, other: ToolCall) -> bool:
+    """A name that a provider does not allow was sent as the nearest that it does."""
+    return tool_name(one.name) == tool_name(other.name)
+
+
+def same_call(one: ToolCall, other: ToolCall) -> bool:
+    return same_tool(one, other) and same_arguments(arguments_of(one), arguments_of(other))
+
+
+DivergenceKind = Literal["tool", "arguments", "extra", "missing"]
 
 
 class Move(Value, frozen=True):
@@ -21,7 +48,7 @@ class Move(Value, frozen=True):
 
 
 class Divergence(Value, frozen=True):
-    kind: Kind
+    kind: DivergenceKind
     index: int
     """Of the call among the recorded ones, from 0."""
     run: int
@@ -39,7 +66,7 @@ class Divergence(Value, frozen=True):
 class Cursor:
     """A model may make one turn's calls in several turns, or those of several in one."""
 
-    def __init__(self, turns: Sequence[Turn]) -> None:
+    def __init__(self, turns: Sequence[RecordedTurn]) -> None:
         self.turns = turns
         self.divergences: list[Divergence] = []
         self.matched = 0
@@ -47,7 +74,7 @@ class Cursor:
         self._go_to(0)
 
     @property
-    def turn(self) -> Turn:
+    def turn(self) -> RecordedTurn:
         return self.turns[self.at]
 
     @property
@@ -100,7 +127,7 @@ class Cursor:
             found[number] = self._waiting.pop(place)
             del left[number]
 
-    def _diverge(self, kind: Kind, place: int | None, actual: Move) -> None:
+    def _diverge(self, kind: DivergenceKind, place: int | None, actual: Move) -> None:
         turn = self.turn
         expected = Move(text=turn.text) if place is None else _move(turn.calls[place].block)
         index = turn.first_call + (len(turn.calls) if place is None else place)

@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from retold.capture.tape import Ask, Tape, TapeWriter
 from retold.client import SERVICES
 from retold.model.events import Event, Exchanged
 from retold.model.secrets import MASK, Masker, Pieces
 from retold.model.value import Json, json_text, loads
-from retold.recording.tape import Ask, Tape, Taper
 from retold.session.masking import masked
 
 _DATA = re.compile(r"(?m)^(data: ?)(\{[^\r\n]*)")
@@ -36,7 +36,7 @@ def masked_recording(events: list[Event]) -> tuple[list[Event], int]:
     if not masker.secrets:
         return events, 0
     rest, exchanges = _mask(events, masker, tape := Tape(events))
-    taper, remade = Taper(), []
+    taper, remade = TapeWriter(), []
     for old, (ask, body) in zip(tape.exchanges, exchanges, strict=True):
         new = taper.exchanged(old.attempt, ask, replace(tape.answer(old), body=body), aside=False)
         taper.build_on(new.fingerprint, ask.body, aside=False)

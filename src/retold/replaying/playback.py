@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+from retold.capture.clients import answered_by
+from retold.capture.command import exit_status, record_command, run_command
+from retold.capture.proxy import Proxy
 from retold.client import SERVICES
 from retold.errors import RetoldError
 from retold.formats import find, read
-from retold.recording.capture import answered_by
-from retold.recording.command import exit_status, record_command, run_command
-from retold.recording.proxy import Proxy
 from retold.replaying.player import Patterns, Player, patterns_of
 
 _STAND_IN = "retold-playback-needs-no-key"

@@ -13,15 +13,14 @@ import httpx2
 import msgspec
 from msgspec.structs import replace
 
+from retold.capture.clients import Client, answered_by
+from retold.capture.tape import Tape
 from retold.errors import RetoldError
 from retold.formats import read
 from retold.formats.log import line_of
 from retold.home import write_private
 from retold.model.events import Event, Header
-from retold.recording.by_hand import Recorder
-from retold.recording.capture import Client, answered_by
-from retold.recording.context import current, setting, ungraded
-from retold.recording.tape import Tape
+from retold.recording.recorder import Recorder, current, setting, ungraded
 from retold.replaying.masking import masked_recording
 from retold.replaying.player import Patterns, Player, patterns_of
 from retold.scoring.judge import judge_client

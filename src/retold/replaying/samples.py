@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from retold.errors import RetoldError
-from retold.model import parts
+from retold.model import transcript as parts
 from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall
 from retold.model.events import Event
 from retold.model.history import Message
 from retold.model.sample import Earlier, RecordedCall, Sample
-from retold.replaying.calls import arguments_of, same_arguments
+from retold.replaying.cursor import arguments_of, same_arguments
 from retold.session.fold import Fold
 from retold.session.session import Run
 
@@ -79,8 +79,8 @@ def _content(message: Message) -> str | list[Block]:
     return message.text if all(type(block) is Text for block in blocks) else blocks
 
 
-def _part(media: Media) -> parts.Part:
-    source = parts.Source(data=media.data) if media.data else parts.Source(media.uri)
+def _part(media: Media) -> parts.OutputPart:
+    source = parts.PartSource(data=media.data) if media.data else parts.PartSource(media.uri)
     if media.media_type.startswith("image/"):
         return parts.ImagePart(media.media_type, source)
     if media.media_type.startswith("audio/"):

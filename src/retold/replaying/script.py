@@ -7,14 +7,14 @@ from retold.errors import RetoldError
 from retold.model import events as e
 from retold.model.blocks import Block, ToolResult
 from retold.model.config import Config
-from retold.model.history import Attempt, Call, Message
-from retold.model.taint import Taint
+from retold.model.history import Call, Message, Request
+from retold.model.tools import Taint
 from retold.session.fold import Fold
 from retold.session.session import Session
 
 
 @dataclass(slots=True)
-class Turn:
+class RecordedTurn:
     """What one request gave. Some formats spread that over several messages."""
 
     messages: list[Message]
@@ -61,7 +61,7 @@ class Turn:
         return [call for m in self.messages for call in m.calls if not call.block.server]
 
     @property
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[Request]:
         return [message.attempt for message in self.messages if message.attempt]
 
     @property
@@ -72,7 +72,7 @@ class Turn:
 @dataclass(slots=True)
 class Script:
     session: Session
-    turns: list[Turn]
+    turns: list[RecordedTurn]
     messages: dict[str, Message]
     """Each as it first stood, before any rewrite edited it."""
 
@@ -80,7 +80,7 @@ class Script:
 def script_of(session: Session) -> Script:
     """Turns that were rolled back or compacted away are in it. Failed attempts are not."""
     folding = Fold()
-    turns: list[Turn] = []
+    turns: list[RecordedTurn] = []
     for turn in _answers(own_events(session), folding):
         if not turns:
             turns.append(turn)
@@ -107,13 +107,13 @@ def has_results(message: Message) -> bool:
     return message.role == "user" and any(type(block) is ToolResult for block in message.content)
 
 
-def _answers(events: Iterator[e.Event], folding: Fold) -> list[Turn]:
+def _answers(events: Iterator[e.Event], folding: Fold) -> list[RecordedTurn]:
     """A turn for each of the model's messages."""
     session = folding.session
     history, convo = session.history, session.convo
     shared: list[Message] = []
     rewrite: e.RewriteKind | None = None
-    found: dict[str, Turn] = {}
+    found: dict[str, RecordedTurn] = {}
     for event in events:
         index, length, taint = len(history), len(convo.messages), convo.taint
         folding.feed(event)
@@ -129,7 +129,7 @@ def _answers(events: Iterator[e.Event], folding: Fold) -> list[Turn]:
         elif len(history) > index and _is_models(message := history[index]):
             shared += convo.messages[len(shared) : length]
             run = len(session.runs)
-            found[message.id] = Turn([message], index, run, taint, rewrite, shared, length)
+            found[message.id] = RecordedTurn([message], index, run, taint, rewrite, shared, length)
             rewrite = None
     return [turn for turn in found.values() if not _failed(turn.messages[0])]
 
@@ -142,7 +142,7 @@ def _failed(message: Message) -> bool:
     return message.attempt is not None and message.attempt.error is not None
 
 
-def _relate(turn: Turn, last: Turn) -> None:
+def _relate(turn: RecordedTurn, last: RecordedTurn) -> None:
     turn.first_call = last.first_call + len(last.calls)
     for message in turn.backwards() if turn.run == last.run and last.calls else ():
         if message.origin == "model":

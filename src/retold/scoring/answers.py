@@ -7,8 +7,7 @@ import msgspec
 
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.scoring.builtin import Judge, builtin, quoted
-from retold.scoring.score import Score
+from retold.scoring.score import Judge, Score, builtin, quoted
 
 
 def _about_answer(passed: bool, expected: str, t: Transcript) -> Score:

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.scoring.builtin import Judge, builtin
-from retold.scoring.score import Score
+from retold.scoring.score import Judge, Score, builtin
 
 Figure = Callable[[Transcript], float | None]
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from retold.model.sample import Sample
 from retold.model.transcript import Invocation, Transcript
-from retold.scoring.builtin import Judge, builtin, quoted
-from retold.scoring.score import Score
+from retold.scoring.score import Judge, Score, builtin, quoted
 
 _MISSING = object()
 _INDEX = re.compile(r"0|[1-9][0-9]{0,18}")

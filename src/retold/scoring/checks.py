@@ -14,8 +14,7 @@ from typing import Any
 
 from retold import scorers
 from retold.errors import RetoldError
-from retold.scoring.builtin import Check
-from retold.scoring.score import Scorer
+from retold.scoring.score import Check, Scorer
 
 MAX_EXPRESSION = 10_000
 _JSON_WORDS = {"true": True, "false": False, "null": None}

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
-from retold.scoring.builtin import Judge, builtin
-from retold.scoring.score import Score, Scorer, apply, grade
+from retold.scoring.score import Judge, Score, Scorer, apply, builtin, grade
 
 
 def _combined(

@@ -13,8 +13,7 @@ from retold.model.events import Event, Responded
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Json, json_text
-from retold.scoring.builtin import Judge, builtin, quoted
-from retold.scoring.score import Score
+from retold.scoring.score import Judge, Score, builtin, quoted
 
 if TYPE_CHECKING:
     import httpx2

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from retold.formats.atif import events_of
+from retold.formats.interchange.atif import events_of
 from retold.model import atif
 from retold.model.sample import Sample
 from retold.model.tools import Kind, command_of, is_known, profile_of, strings_in
 from retold.model.transcript import Transcript
-from retold.scoring.builtin import Judge, builtin, quoted
-from retold.scoring.score import Score
+from retold.scoring.score import Judge, Score, builtin, quoted
 from retold.session.fold import fold
 
 _COMMAND_KEYS = (

@@ -29,9 +29,8 @@ from retold.session.chat import (
     public_error,
     speaks,
 )
-from retold.session.fold import Fold
+from retold.session.fold import Fold, Folding
 from retold.session.session import Run
-from retold.session.thread import Thread
 
 
 class BaseFrame(Value, frozen=True, kw_only=True, rename="camel", tag_field="kind"):
@@ -279,7 +278,7 @@ class _Live:
         held.append(item)
         return list(self._news(place, len(held) - 1, None))
 
-    def update(self, event: e.Event, thread: Thread) -> list[Frame]:
+    def update(self, event: e.Event, thread: Folding) -> list[Frame]:
         first = self._first_touched(event, thread)
         history = self.run.history
         # Only a rewrite can bring back a message that was withdrawn.
@@ -315,7 +314,7 @@ class _Live:
         run = self.run
         return replace(frame, id=f"{self._name}.{place}", run_id=run.id, channel=run.channel)
 
-    def _first_touched(self, event: e.Event, thread: Thread) -> int:
+    def _first_touched(self, event: e.Event, thread: Folding) -> int:
         """A segment before which the event changed nothing. Any event may add to the last."""
         last = max(len(self._messages) - 1, 0)
         match event:

@@ -12,9 +12,8 @@ from retold.errors import RetoldError
 from retold.model.config import Config
 from retold.model.episode import Episode
 from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded
-from retold.model.history import Attempt, Call, Datum, Message, Rewrite
-from retold.model.stops import REASONS, cause_of
-from retold.model.taint import CLEAN, Taint
+from retold.model.history import REASONS, Call, Datum, Message, Request, Rewrite, cause_of
+from retold.model.tools import CLEAN, Taint
 from retold.model.usage import Totals
 
 if TYPE_CHECKING:
@@ -46,12 +45,12 @@ class TaintTimeline:
 
 
 @dataclass(slots=True, repr=False)
-class Span:
+class Stretch:
     """A stretch of history with what it cost: a whole session, or one run of it."""
 
     meta: Meta
     history: list[Message] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Request] = field(default_factory=list)
     rewrites: list[Rewrite] = field(default_factory=list)
     subagents: list["Session"] = field(default_factory=list)
     totals: Totals | None = None
@@ -67,7 +66,7 @@ class Span:
         """Its own and its subagents'. With none, whatever is not here did not happen."""
         return [gap for span in self.tree() for gap in span.gaps]
 
-    def tree(self) -> Iterator["Span"]:
+    def tree(self) -> Iterator["Stretch"]:
         yield self
         for subagent in self.subagents:
             yield from subagent.tree()
@@ -96,7 +95,7 @@ class Span:
 
 
 @dataclass(slots=True, repr=False, kw_only=True)
-class Run(Span):
+class Run(Stretch):
     """A person's prompt and all that the agent did about it."""
 
     id: str
@@ -193,16 +192,16 @@ class Run(Span):
 
         return chat(self)
 
-    def _last_attempt(self) -> Attempt | None:
+    def _last_attempt(self) -> Request | None:
         return next((attempt for attempt in reversed(self.attempts) if not attempt.aside), None)
 
-    def _failed_attempt(self) -> Attempt | None:
+    def _failed_attempt(self) -> Request | None:
         last = self._last_attempt()
         return last if last and last.error is not None else None
 
 
 @dataclass(slots=True, repr=False)
-class Session(Span):
+class Session(Stretch):
     """One conversation, read once. A subagent is a session with a parent."""
 
     runs: list[Run] = field(default_factory=list)

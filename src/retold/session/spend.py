@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from retold.model.history import Attempt
+from retold.model.history import Request
 from retold.model.usage import Usage
 from retold.model.value import Value
 from retold.pricing import pricer, unpriced_name
 from retold.pricing.rates import AtLeast
-from retold.session.session import Span
+from retold.session.session import Stretch
 
 COUNTS = (
     "input_tokens",
@@ -46,7 +46,7 @@ class Spend(Value, frozen=True, omit_defaults=False):
         )
 
 
-def billed(attempts: Iterable[Attempt]) -> Iterator[Attempt]:
+def billed(attempts: Iterable[Request]) -> Iterator[Request]:
     """Withdrawn and failed attempts cost money. Copies do not, nor does a refused request."""
     for attempt in attempts:
         began = attempt.usage or attempt.answered or attempt.stop
@@ -66,7 +66,7 @@ def added(usages: list[Usage]) -> Usage:
     )
 
 
-def spend_of(attempts: Iterable[Attempt]) -> Spend:
+def spend_of(attempts: Iterable[Request]) -> Spend:
     price = pricer()
     usages, costs, unpriced, silent = [], [], set(), False
     for attempt in billed(attempts):
@@ -91,7 +91,7 @@ def spend_of(attempts: Iterable[Attempt]) -> Spend:
     )
 
 
-def spend(span: Span, subagents: Iterable[Spend] | None = None) -> Spend:
+def spend(span: Stretch, subagents: Iterable[Spend] | None = None) -> Spend:
     """A span's own spend and its subagents', or else the totals that its source states."""
     parts = map(spend, span.subagents) if subagents is None else subagents
     total = sum(parts, spend_of(span.attempts))

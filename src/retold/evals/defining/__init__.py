@@ -1,0 +1,1 @@
+"""What a user writes: evals, their samples and their subjects."""

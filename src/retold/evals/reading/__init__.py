@@ -1,0 +1,1 @@
+"""A saved eval: its format, its summary, and comparing two."""

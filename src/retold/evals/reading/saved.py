@@ -1,0 +1,209 @@
+"""A saved eval: a folder with `eval.json`, `samples.jsonl` and `cases.jsonl`.
+
+The first two are written whole before any case runs. Each attempt at a case is then appended to
+the third as one line, so a crash costs at most the line that was being written. The last line of
+a case is its result; the earlier ones still count towards its cost.
+"""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import RetoldError, Unreadable
+from retold.evals.reading.layout import CASES, MANIFEST, SAMPLES, folder_of
+from retold.evals.reading.record import CaseRecord, session_of, transcript_of
+from retold.evals.reading.results import VERSION, Case, Manifest, Result
+from retold.evals.reading.summary import Summary, summarise
+from retold.formats.source import Source
+from retold.model.events import Problem
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.model.value import Value
+
+if TYPE_CHECKING:
+    from retold.session.session import Session
+
+MAX_CASES = 10_000_000
+
+
+class CaseLine(Value, frozen=True):
+    result: Result
+    record: msgspec.Raw
+    """A `CaseRecord`. It is the bulk of the line, and most readers pass over it."""
+
+
+class SampleLine(Value, frozen=True):
+    eval: str
+    sample: msgspec.Raw
+
+
+class _Named(Value, frozen=True):
+    id: str
+
+
+decode_line = msgspec.json.Decoder(CaseLine).decode
+decode_record = msgspec.json.Decoder(CaseRecord).decode
+decode_sample = msgspec.json.Decoder(Sample).decode
+_decode_sample_line = msgspec.json.Decoder(SampleLine).decode
+_decode_named = msgspec.json.Decoder(_Named).decode
+
+
+class SavedEval:
+    """Reads results from the disk as they are asked for, so its size costs no memory."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if (folder := folder_of(Path(path).expanduser())) is None:
+            raise Unreadable(f"{path}: not a saved eval, which is a folder with {MANIFEST} in it")
+        self.folder = folder
+        self.manifest = manifest_in(folder)
+        self.planned = sum(planned.cases for planned in self.manifest.evals)
+        if not 0 <= self.planned <= MAX_CASES:
+            raise Unreadable(f"{folder}: a saved eval may have at most {MAX_CASES:,} cases")
+        self.problems: list[Problem] = []
+        self._offsets = array("q", [-1]) * self.planned
+        self._earlier: dict[int, list[int]] = {}
+        self._end = 0
+        self._index()
+
+    def __repr__(self) -> str:
+        s = self.summary
+        counts = f"{s.passed} passed, {s.failed} failed, {s.na} N/A, {s.skipped} skipped"
+        return f"<SavedEval {self.folder}: {s.verdict}; {counts}>"
+
+    @cached_property
+    def summary(self) -> Summary:
+        return summarise(self.manifest, self.results())
+
+    def results(self, numbers: Iterable[int] | None = None) -> Iterator[Result]:
+        """The result of each case that has one, in the order of the plan or of `numbers`."""
+        return (result for result, _ in self.lines(numbers))
+
+    def lines(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[Result, msgspec.Raw]]:
+        """Each result, with its record still encoded."""
+        with self._open() as file:
+            for number in range(self.planned) if numbers is None else numbers:
+                if (offset := self._offsets[number]) >= 0:
+                    line = _line_at(file, offset)
+                    result = line.result
+                    for earlier in self._earlier.get(number, ()):
+                        result = _after(_line_at(file, earlier).result, result)
+                    yield result, line.record
+
+    def find(self, name: str) -> list[Result]:
+        """The cases with this key, or else of this sample, or else whose key contains it."""
+        found = [result for result in self.results() if name in result.case.key]
+        if not found:
+            keys = [result.case.key for result, _ in zip(self.results(), range(2000), strict=False)]
+            close = get_close_matches(name, keys, 1, 0.3)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise RetoldError(f"{self.folder} has no case {name!r}{hint}")
+        return [r for r in found if name == r.case.key] or (
+            [r for r in found if name in (r.case.sample, f"{r.case.variant.eval}/{r.case.sample}")]
+            or found
+        )
+
+    def sample(self, case: Case) -> Sample:
+        return decode_sample(self.sample_json(case))
+
+    def sample_json(self, case: Case) -> bytes:
+        try:
+            return self.samples[case.variant.eval][case.sample]
+        except KeyError:
+            raise Unreadable(f"{self.folder / SAMPLES}: {case.key} has no sample") from None
+
+    def record(self, case: Case) -> CaseRecord:
+        """Of its last attempt."""
+        with self._open() as file:
+            try:
+                return decode_record(_line_at(file, self._offsets[case.number]).record)
+            except ValueError as error:
+                raise Unreadable(f"{self.folder}: {case.key} cannot be read: {error}") from None
+
+    def transcript(self, case: Case) -> Transcript:
+        """As its scorers saw it."""
+        return transcript_of(self.record(case))
+
+    def session(self, case: Case) -> "Session":
+        return session_of(self.record(case), case, self.sample(case))
+
+    def checks(self, case: Case) -> list[str]:
+        """The labels that go with its result's scores."""
+        return next(p.checks for p in self.manifest.evals if p.name == case.variant.eval)
+
+    def note(self, number: int, length: int) -> None:
+        """The next line of the file is an attempt at this case."""
+        if (before := self._offsets[number]) >= 0:
+            self._earlier.setdefault(number, []).append(before)
+        self._offsets[number] = self._end
+        self._end += length
+
+    def _open(self) -> IO[bytes]:
+        return (self.folder / CASES).open("rb", buffering=2**14)
+
+    def _index(self) -> None:
+        known = [variant for planned in self.manifest.evals for variant in planned.variants]
+        with self._open() as file:
+            for at, line in enumerate(file, 1):
+                try:
+                    case = decode_line(line).result.case
+                    if not 0 <= case.number < self.planned or case.variant not in known:
+                        raise ValueError("it is not in the plan")
+                except (ValueError, RecursionError) as error:
+                    if line.strip():
+                        message = f"a case that cannot be read ({error}); skipped"
+                        self.problems.append(Problem("damaged", message, file.name, at))
+                    self._end += len(line)
+                else:
+                    self.note(case.number, len(line))
+
+    @cached_property
+    def samples(self) -> dict[str, dict[str, bytes]]:
+        """As JSON, by eval and id."""
+        found: dict[str, dict[str, bytes]] = {}
+        with (self.folder / SAMPLES).open("rb") as file:
+            for at, text in enumerate(file, 1):
+                try:
+                    line = _decode_sample_line(text)
+                    found.setdefault(line.eval, {})[_decode_named(line.sample).id] = bytes(
+                        line.sample
+                    )
+                except ValueError as error:
+                    message = f"a sample that cannot be read ({error}); skipped"
+                    self.problems.append(Problem("damaged", message, file.name, at))
+        return found
+
+
+def _line_at(file: IO[bytes], offset: int) -> CaseLine:
+    file.seek(offset)
+    return decode_line(file.readline())
+
+
+def _after(earlier: Result, result: Result) -> Result:
+    return replace(
+        result,
+        spend=earlier.spend + result.spend,
+        judge_spend=earlier.judge_spend + result.judge_spend,
+        attempts=result.attempts + earlier.attempts * (earlier.verdict != "skipped"),
+    )
+
+
+def manifest_in(folder: Path) -> Manifest:
+    document = Source(path := folder / MANIFEST).document
+    if not isinstance(document, dict) or document.get("format") != "retold-eval":
+        raise Unreadable(f"{path}: not the manifest of a saved eval")
+    if document.get("version") != VERSION:
+        raise Unreadable(
+            f"{path}: this eval has format version {document.get('version')}, and this retold "
+            f"reads version {VERSION}. Upgrade retold to open it."
+        )
+    try:
+        return msgspec.convert(document, Manifest)
+    except msgspec.ValidationError as error:
+        raise Unreadable(f"{path}: damaged: {error}") from None

@@ -1,0 +1,1 @@
+"""From an eval to a saved one."""

@@ -1,0 +1,156 @@
+"""The same workers on a Dask cluster. Tasks go out in batches, and their outcomes come back.
+
+Dask runs a lost batch again elsewhere. Each batch retries and backs off by itself.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice, takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.evals.running.job import CaseOutcome, Job, Task
+from retold.evals.running.packing import pack, unpack
+from retold.evals.running.pool import run_tasks
+from retold.evals.running.schedule import Limits
+from retold.formats import parts_of
+from retold.formats.source import printable_path
+from retold.home import write_private
+from retold.scoring.logs import Checks, Graded, grade_file, scorers_of
+
+if TYPE_CHECKING:
+    from retold.evals.running.runner import Engine
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_BATCH_SECONDS, _LARGEST_BATCH = 2.0, 2000
+_POLL_SECONDS = 0.02
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError:
+        raise RetoldError("--cluster needs Dask: pip install 'retold[cluster]'") from None
+    dask: Any = distributed
+    try:
+        client = dask.Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise RetoldError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=60)
+        except TimeoutError:
+            raise RetoldError(f"the cluster at {address} has no workers") from None
+        yield client
+
+
+def in_batches(
+    client: Any,
+    function: Callable[[list[T]], list[R]],
+    items: Iterable[T],
+    slots: int,
+    sizes: tuple[int, int] = (1, _LARGEST_BATCH),
+) -> Generator[list[R], None, None]:
+    """The results of at most `slots` batches at a time, and an empty list while there are none."""
+    least, most = sizes
+    items, size = iter(items), least
+    running: dict[Any, tuple[float, int]] = {}
+    while True:
+        while len(running) < slots and (batch := list(islice(items, size))):
+            # Bound beforehand, or Dask would search every item for tasks of its own.
+            future = client.submit(partial(function, batch), pure=False)
+            running[future] = time.monotonic(), len(batch)
+        if not running:
+            return
+        time.sleep(_POLL_SECONDS)
+        results: list[R] = []
+        for future in [future for future in running if future.done()]:
+            began, count = running.pop(future)
+            fitting = math.ceil(count * _BATCH_SECONDS / (time.monotonic() - began + 1e-3))
+            size = max(least, min(fitting, 4 * count, most))
+            try:
+                results += future.result()
+            except Exception as error:
+                yield results
+                raise RetoldError(f"on the cluster: {type(error).__name__}: {error}") from None
+        yield results
+
+
+@contextmanager
+def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator["Engine"]:
+    packed = job.packed
+    with connected(address) as client:
+        slots = min(limits.concurrency, threads_of(client))
+        each = limits.concurrency // slots
+        run_batch = partial(_run_batch, packed, Limits(each, limits.retries))
+        # A batch cannot be stopped, so under a budget none holds more than can run at once.
+        sizes = each, each if (budget := limits.budget) else _LARGEST_BATCH
+
+        def run(tasks: Iterable[Task]) -> Generator[list[CaseOutcome], None, None]:
+            allowed = takewhile(lambda _: not (budget and budget.stop), tasks)
+            return in_batches(client, run_batch, allowed, slots, sizes)
+
+        yield run
+
+
+def threads_of(client: Any) -> int:
+    return max(1, int(sum(client.nthreads().values())))
+
+
+def _run_batch(packed: bytes, limits: Limits, tasks: list[Task]) -> list[CaseOutcome]:
+    return [outcome for some in run_tasks(Job.unpacked(packed), limits, tasks) for outcome in some]
+
+
+def grade_files_on(address: str, paths: Sequence[Path], given: Checks) -> Iterator[Graded]:
+    """Each log is sent with its subagents' files, so the cluster needs none of our disk."""
+    scorers = scorers_of(given)
+    grade_batch = partial(_grade_batch, pack(scorers, partial(scorers_of, given)))
+    named = {printable_path(path): path for path in paths}
+    with connected(address) as client:
+        for batch in in_batches(client, grade_batch, map(_log, paths), threads_of(client), (1, 50)):
+            for graded in batch:
+                # What the copy lacked may be here, as the log that a fork goes on from is.
+                doubtful = graded.problems or graded.error
+                yield grade_file(scorers, named[graded.path]) if doubtful else graded
+
+
+_Log = tuple[str, dict[str, tuple[bytes, float]]]
+"""A log's name for people, and its files with their times, its own first.
+
+Each has its whole path, since files find each other by the names of the folders above them.
+"""
+
+
+def _log(path: Path) -> _Log:
+    files = {}
+    for file in (path, *parts_of(path)):
+        for near in (file, file.with_suffix(".meta.json")):
+            place = near.parent.resolve() / near.name
+            with suppress(OSError):
+                content = near.read_bytes(), near.stat().st_mtime
+                files[place.relative_to(place.anchor).as_posix()] = content
+    return printable_path(path), files
+
+
+def _grade_batch(packed: bytes, logs: list[_Log]) -> list[Graded]:
+    results = []
+    for name, files in logs:
+        with TemporaryDirectory(prefix="retold-") as folder:
+            for relative, (data, changed) in files.items():
+                write_private(file := Path(folder, relative), data)
+                # A run's status depends on how long its file has been silent.
+                os.utime(file, (changed, changed))
+            copy = Path(folder, next(iter(files), "unreadable"))
+            results.append(replace(grade_file(unpack(packed), copy), path=name))
+    return results

@@ -1,1 +1,0 @@
-"""Gemini, on the Gemini API and on Vertex AI."""

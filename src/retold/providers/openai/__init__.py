@@ -1,1 +1,0 @@
-"""OpenAI Chat Completions, and the servers that are compatible with it."""

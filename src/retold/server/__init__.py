@@ -1,1 +1,0 @@
-"""Serving sessions over HTTP: the chat API, its live streams and the viewer."""

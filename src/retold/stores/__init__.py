@@ -1,0 +1,1 @@
+"""Where retold's own logs live."""

@@ -1,3 +1,0 @@
-from recording.conftest import log, serve
-
-__all__ = ["log", "serve"]
