@@ -21,6 +21,7 @@ from retold.capture.command import Logs
 from retold.capture.proxy import Proxy
 from retold.capture.router import Conversations
 from retold.capture.tape import Answer
+from retold.recording.recorder import journal_of
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 
@@ -143,7 +144,7 @@ def test_a_stream_is_passed_on_at_once_and_breaks_as_it_did(serve):
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "stream": True}
     with (
         retold.Recorder() as rec,
-        through(Conversations(rec)) as client,
+        through(Conversations(journal_of(rec))) as client,
         client.stream("POST", "chat/completions?v=1", json=body, headers={"x-own": "1"}) as reply,
         pytest.raises(httpx2.RemoteProtocolError),
     ):
@@ -158,7 +159,7 @@ def test_a_stream_is_passed_on_at_once_and_breaks_as_it_did(serve):
 def test_an_aside_by_header_and_a_chunked_request(serve):
     mock = serve()
     pieces = [b'{"model": "m", "messages": [{"role": ', b'"user", "content": "hi"}]}']
-    with retold.Recorder() as rec, through(Conversations(rec)) as client:
+    with retold.Recorder() as rec, through(Conversations(journal_of(rec))) as client:
         ask(client, "a title", headers={"Retold-Aside": "1"})
         client.post("chat/completions", content=iter(pieces))
     assert (convo(rec.session), rec.session.subagents) == (["hi", "You said: hi"], [])
@@ -181,7 +182,7 @@ def test_a_provider_that_is_down_is_a_502():
     with socket.socket() as deaf, retold.Recorder() as rec:
         deaf.bind(("127.0.0.1", 0))
         environ = {"OPENAI_API_BASE": f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"}
-        with through(Conversations(rec), environ=environ) as client:
+        with through(Conversations(journal_of(rec)), environ=environ) as client:
             reply = client.post("responses", json={"input": "hi"})
     assert (reply.status_code, rec.session.runs[0].error_kind) == (502, "infra")
     assert "no answer from 127.0.0.1" in reply.text

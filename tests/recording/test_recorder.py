@@ -1,9 +1,11 @@
 import asyncio
 import dataclasses
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 from uuid import UUID, uuid4
 
 import pydantic
@@ -385,3 +387,10 @@ def test_a_new_run_does_not_take_over_an_old_runs_call(log):
     assert [(len(list(run.calls())), run.chat().output) for run in rec.session.runs] == [
         (1, None)
     ] * 2
+
+
+def test_a_recorder_shows_only_what_is_documented():
+    shown = [name for name in dir(retold.Recorder()) if not name.startswith("_")]
+    manual = (Path(__file__).parents[2] / "docs" / "recording.md").read_text()
+    assert [name for name in shown if not getattr(retold.Recorder, name).__doc__] == []
+    assert [name for name in shown if not re.search(rf"[`. ]{name}[`(]", manual)] == []

@@ -18,7 +18,7 @@ from retold.capture.router import OneConversation, Router
 from retold.capture.tape import Answer, Answerer
 from retold.providers import PROVIDERS, is_compaction
 from retold.providers.unread import is_unread
-from retold.recording.recorder import Recorder, current, setting
+from retold.recording.recorder import current, journal_of, setting
 
 _aside = ContextVar("retold_aside", default=False)
 _answerer: ContextVar[Answerer | None] = ContextVar("retold_answerer", default=None)
@@ -106,18 +106,18 @@ class AsyncClient(httpx2.AsyncClient):
 
 
 def _router() -> Router | None:
-    recorder = cast(Recorder | None, current.get())
-    if recorder is None:
+    if (recorder := current.get()) is None:
         return None
-    with recorder.lock:
-        if recorder.closed:
+    journal = journal_of(recorder)
+    with journal.lock:
+        if journal.closed:
             logging.getLogger("retold").warning(
                 "a request is not recorded, since its `retold.record` block has ended: "
                 "await the task inside the block"
             )
-        elif recorder.router is None:
-            recorder.router = OneConversation(recorder)
-        return cast(Router | None, recorder.router)
+        elif journal.capture is None:
+            journal.capture = OneConversation(journal)
+        return cast(Router | None, journal.capture)
 
 
 @contextmanager

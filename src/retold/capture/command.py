@@ -21,6 +21,7 @@ from retold.model.value import Value
 from retold.recording.faults import interruption
 from retold.recording.journal import new_uuid
 from retold.recording.record import Recording, record, recordings_folder
+from retold.recording.recorder import journal_of
 from retold.stores.folder import rewrite
 
 
@@ -28,13 +29,13 @@ class OneLog(Conversations):
     def __init__(self, path: Path) -> None:
         self._new = not path.exists()
         self._log = record(path)
-        super().__init__(self._log.open())
-        self._opened_at = self.main.recorder.journal.seq
+        super().__init__(journal_of(self._log.open()))
+        self._opened_at = self.main.journal.log.seq
 
     @property
     def paths(self) -> list[Path]:
         """The log, if anything was added to it."""
-        return [self._log.path] if self.main.recorder.journal.seq > self._opened_at else []
+        return [self._log.path] if self.main.journal.log.seq > self._opened_at else []
 
     def began(self, conversation: Conversation, exchange: Exchange) -> None:
         super().began(conversation, exchange)
@@ -45,7 +46,7 @@ class OneLog(Conversations):
         with self.lock:
             self._log.close(_ending(self.main, end))
             # Only now is it known whether the first request was the conversation or its title.
-            if self._new and (events := leading_events(self.main.recorder.session)):
+            if self._new and (events := leading_events(self.main.journal.session)):
                 rewrite(self._log.path, events)
 
 
@@ -81,13 +82,13 @@ class Logs(Router):
 
     def _opened(self, path: Path) -> Conversation:
         log = record(path)
-        self._open[conversation := Conversation(log.open())] = log
+        self._open[conversation := Conversation(journal_of(log.open()))] = log
         return conversation
 
 
 def _ending(conversation: Conversation, end: RunEnded | None) -> RunEnded | None:
     """A provider's failure says better than an exit status what became of a run."""
-    run = conversation.recorder.open_run
+    run = conversation.journal.open_run
     asked = [attempt for attempt in run.attempts if not attempt.aside] if run else []
     return end if asked and asked[-1].error_kind != "infra" else None
 

@@ -22,7 +22,7 @@ from retold.providers.gemini import TIER_HEADER
 from retold.providers.unread import UnreadDecoder
 from retold.providers.wire import RequestBody, without_credentials
 from retold.recording.faults import describe
-from retold.recording.recorder import EventRecorder
+from retold.recording.journal import Journal
 
 # Playback needs these too. No other path is kept, since its response may be a credential.
 _BESIDE = re.compile(
@@ -91,30 +91,30 @@ class Exchange:
 
     def __init__(
         self,
-        recorder: EventRecorder,
+        journal: Journal,
         taper: TapeWriter,
         asked: Intercepted,
         request: RequestBody | Exception | None,
         aside: bool,
     ) -> None:
-        self.recorder, self.asked, self.request = recorder, asked, request
+        self.journal, self.asked, self.request = journal, asked, request
         self.aside = aside or asked.provider is None
         self.over = False
         self.decoder: Decoder | None = None
         self.then: Callable[[], object] | None = None
-        """Called when it is over, without the recorder's lock."""
+        """Called when it is over, without the journal's lock."""
         unread = None if asked.kept else UnreadDecoder
         self._decoding = asked.provider.decoder if asked.provider else unread
         self._taper = taper
         self._answer = Answer()
         self._chunks: list[bytes] = []
         self._size = 0
-        with recorder.lock:
-            recorder.journal.secrets |= asked.secrets
-            self.attempt = recorder.new_id() if self._decoding else ""
+        with journal.lock:
+            journal.log.secrets |= asked.secrets
+            self.attempt = journal.new_id() if self._decoding else ""
             if self._decoding:
                 self._record(self._opening())
-            recorder.unfinished[self] = lambda clean: self._end(None)
+            journal.unfinished[self] = lambda clean: self._end(None)
 
     def respond(self, status: int, headers: Mapping[str, str], url: str) -> None:
         self._answer = Answer(status, {k: headers[k] for k in _KEPT_HEADERS if k in headers})
@@ -123,7 +123,7 @@ class Exchange:
             self.decoder = self._decoding(self.attempt, status, headers, url, config)
 
     def feed(self, chunk: bytes) -> None:
-        with self.recorder.lock:
+        with self.journal.lock:
             if self.over:
                 return
             self._size += len(chunk)
@@ -138,9 +138,9 @@ class Exchange:
 
     def finish(self, error: BaseException | None = None, whole: bool = False) -> None:
         """With neither argument, the caller has closed the response."""
-        with self.recorder.lock:
+        with self.journal.lock:
             # The garbage collector may close a forgotten response in the middle of a write.
-            if self.over or self.recorder.journal.writing:
+            if self.over or self.journal.log.writing:
                 return
             self._end(error, whole)
         if self.then:
@@ -153,7 +153,7 @@ class Exchange:
             try:
                 if self.aside:
                     return [opening(request, self.attempt, aside=True)]
-                return additions(self.recorder.thread, request, self.attempt)
+                return additions(self.journal.folding, request, self.attempt)
             except Exception as error:
                 request = error
         message = f"a request could not be read ({request}); only its response is recorded"
@@ -162,7 +162,7 @@ class Exchange:
 
     def _end(self, error: BaseException | None, whole: bool = False) -> None:
         self.over = True
-        del self.recorder.unfinished[self]
+        del self.journal.unfinished[self]
         failure = None if whole else _ABANDONED
         if isinstance(error, Exception):
             failure = Failure(describe(error))
@@ -172,7 +172,7 @@ class Exchange:
         if self.decoder:
             try:
                 events = self.decoder.close(failure)
-                self.recorder.last_failure = self.decoder.failure
+                self.journal.last_failure = self.decoder.failure
             except Exception as fault:
                 events = self._give_up(fault)
             self._record(events)
@@ -180,7 +180,7 @@ class Exchange:
             self._keep()
 
     def _keep(self) -> None:
-        ask, scrubbed = self.asked.ask, self.recorder.journal.scrubbed
+        ask, scrubbed = self.asked.ask, self.journal.log.scrubbed
         body, self._chunks = b"".join(self._chunks), []
         try:
             if self._size > MAX_BODY:
@@ -191,9 +191,9 @@ class Exchange:
             event = self._taper.exchanged(self.attempt, ask, answer, self.aside)
         except Exception as error:
             message = f"a response's bytes are not kept for playback ({error})"
-            self.recorder.write(e.Problem("missing", message))
+            self.journal.write(e.Problem("missing", message))
         else:
-            self.recorder.write(event)
+            self.journal.write(event)
             self._taper.build_on(event.fingerprint, ask.body, self.aside)
 
     def _give_up(self, error: Exception) -> list[e.Event]:
@@ -202,18 +202,18 @@ class Exchange:
         return [e.Problem("damaged", message, lost=True), e.Responded(self.attempt, stop="unknown")]
 
     def _record(self, events: Iterable[e.Event]) -> None:
-        recorder = self.recorder
+        journal = self.journal
         for event in events:
             if self.aside and not is_about_spend(event):
                 continue
             if type(event) is e.Delta:
-                recorder.write(event)
+                journal.write(event)
             else:
-                recorder.add(self._scrubbed(event))
+                journal.add(self._scrubbed(event))
 
     def _scrubbed(self, event: e.Event) -> e.Event:
         """An error may quote a key, and what was not understood may be an echo of the request."""
-        scrubbed = self.recorder.journal.scrubbed
+        scrubbed = self.journal.log.scrubbed
         if type(event) is e.Responded and event.error:
             return replace(event, error=scrubbed(event.error))
         if type(event) is e.Problem:

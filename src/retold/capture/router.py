@@ -9,7 +9,7 @@ from retold.conversations.additions import affinity
 from retold.conversations.matching import answers
 from retold.errors import Unreadable
 from retold.providers.wire import RequestBody
-from retold.recording.recorder import Recorder
+from retold.recording.journal import Journal
 from retold.session.diff import Turn
 
 AWAKE, AWAKE_AT_WORK = 64, 400
@@ -18,13 +18,13 @@ _PAUSES = ("pause_turn", "compaction", "CONTINUATION")
 
 
 class Conversation:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
         self.exchange: Exchange | None = None
         """The latest that was no aside."""
         self.taper = TapeWriter()
         # A resumed log's next request builds on its last, and so does its next aside.
-        thread = recorder.thread
+        thread = journal.folding
         tape = Tape(thread.session.events)
         own = (event for event in tape.exchanges if event.subagent is None)
         last = {not (a := thread.attempts.get(e.attempt)) or a.aside: e for e in own}
@@ -35,8 +35,8 @@ class Conversation:
 
     def affinity(self, request: RequestBody) -> float:
         # A fault comes up again, as a problem, where the request is recorded.
-        with self.recorder.lock, suppress(Exception):
-            return affinity(self.recorder.thread, request)
+        with self.journal.lock, suppress(Exception):
+            return affinity(self.journal.folding, request)
         return 0.0
 
     def make_way_for(self, request: RequestBody) -> bool:
@@ -51,16 +51,16 @@ class Conversation:
         return last.over
 
     def end_run_if_answered(self) -> None:
-        with self.recorder.lock:
-            last, run = self.exchange, self.recorder.open_run
-            if last and last.over and run and not run.waiting and not self.recorder.closed:
-                attempt = self.recorder.thread.attempts[last.attempt]
+        with self.journal.lock:
+            last, run = self.exchange, self.journal.open_run
+            if last and last.over and run and not run.waiting and not self.journal.closed:
+                attempt = self.journal.folding.attempts[last.attempt]
                 if attempt.error is None and attempt.stop not in _PAUSES:
-                    self.recorder.end_run()
+                    self.journal.end_run()
 
     def last_words(self) -> list[Hashable]:
         """What a request that goes on from here will have."""
-        convo = self.recorder.session.convo.messages
+        convo = self.journal.session.convo.messages
         attempt = convo[-1].attempt if convo else None
         return _last_words(convo, attempt.response_id if attempt else None)
 
@@ -85,7 +85,7 @@ class Router:
 
     @property
     def closed(self) -> bool:
-        return self.main is not None and self.main.recorder.closed
+        return self.main is not None and self.main.journal.closed
 
     def new(self) -> Conversation:
         raise NotImplementedError
@@ -115,7 +115,7 @@ class Router:
                 found = self.place_of(request)
             else:
                 found = self.main = self.main or self.new()
-            exchange = Exchange(found.recorder, found.taper, asked, request, aside)
+            exchange = Exchange(found.journal, found.taper, asked, request, aside)
             if not exchange.aside:
                 found.exchange = exchange
                 self.began(found, exchange)
@@ -148,9 +148,9 @@ class Router:
     def _rest_some(self) -> None:
         """A program may ask a million unrelated questions. Only a few can be compared with each."""
         for conversation in list(self.awake)[:-AWAKE]:
-            recorder = conversation.recorder
-            with recorder.lock:
-                if recorder.unfinished or (recorder.open_run and len(self.awake) <= AWAKE_AT_WORK):
+            journal = conversation.journal
+            with journal.lock:
+                if journal.unfinished or (journal.open_run and len(self.awake) <= AWAKE_AT_WORK):
                     continue
                 del self.awake[conversation]
                 words = conversation.last_words()
@@ -169,15 +169,15 @@ class Router:
 
 
 class Conversations(Router):
-    """All in one recorder: the first is its own, and each further one is a subagent."""
+    """All in one journal: the first is its own, and each further one is a subagent."""
 
     main: Conversation
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.lock, Conversation(recorder))
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal.lock, Conversation(journal))
 
     def new(self) -> Conversation:
-        return Conversation(self.main.recorder.subagent())
+        return Conversation(self.main.journal.subagent())
 
     def main_takes(self, request: RequestBody) -> bool:
         return self.main.exchange is None

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from pathlib import Path
 
 from retold.errors import RetoldError
 from retold.home import data_folder
 from retold.model.config import ToolSpec
 from retold.model.events import Meta, RunEnded
-from retold.recording.journal import new_uuid, resume
+from retold.recording.journal import Journal, new_meta, new_uuid, resume
 from retold.recording.plain import plain_text
 from retold.recording.recorder import Recorder as Recorder
 from retold.stores.folder import Writer
@@ -40,7 +39,7 @@ def record(
     path = Path(path).expanduser()
     if session_id is None and _UUID.fullmatch(path.stem):
         id = path.stem
-    meta = Meta(id, title=title and plain_text(title), created_at=datetime.now(UTC))
+    meta = new_meta(title and plain_text(title), id)
     return Recording(path, meta, run_id, channel, tuple(tools))
 
 
@@ -60,7 +59,7 @@ class Recording:
     def open(self) -> Recorder:
         writer = Writer(self.path)
         try:
-            recorder = Recorder(resume(self.path, writer.write), self._meta, channel=self._channel)
+            recorder = Recorder(Journal(resume(self.path, writer.write), self._meta, self._channel))
             recorder.session.path, recorder.session.format = self.path, "retold"
             if self._tools:
                 recorder.configure(tools=self._tools)

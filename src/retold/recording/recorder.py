@@ -1,15 +1,12 @@
-"""Recording a session, by hand or from captured traffic. Each event goes inside a declared run."""
+"""`Recorder`: what a user records by hand, merged with what capture has recorded already."""
 
-import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from datetime import UTC, datetime
-from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from msgspec.structs import replace
 
@@ -29,22 +26,17 @@ from retold.model.blocks import (
 )
 from retold.model.config import Config, ToolSpec
 from retold.model.history import Call, Message, Request
-from retold.model.tools import CLEAN, UNKNOWN, Profile, Taint
+from retold.model.tools import UNKNOWN, Profile, Taint
 from retold.model.usage import Usage
-from retold.recording.faults import describe, ending, interruption
-from retold.recording.journal import Journal, Sink, new_uuid
+from retold.recording.faults import describe
+from retold.recording.journal import Journal, OpenLog, Sink, new_meta
 from retold.recording.plain import plain, plain_text, typed
-from retold.session.fold import Folding
-from retold.session.session import Run, Session
-
-if TYPE_CHECKING:
-    from retold.providers.failures import Failure
-
+from retold.session.session import Session
 
 T = TypeVar("T")
 
-current: ContextVar[object] = ContextVar("retold_recorder", default=None)
-ungraded: ContextVar[object] = ContextVar("retold_ungraded", default=None)
+current: "ContextVar[Recorder | None]" = ContextVar("retold_recorder", default=None)
+ungraded: "ContextVar[Recorder | None]" = ContextVar("retold_ungraded", default=None)
 """One for the requests that are kept for playback, but are no part of what is graded."""
 if hasattr(os, "register_at_fork"):
     # As in a thread, requests in a forked worker are in no block until it enters one.
@@ -63,228 +55,12 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
             variable.set(outer)
 
 
-_COMPLETED = e.RunEnded("completed")
-_error_of = attrgetter("error")
+class Recorder:
+    """Records one session or one subagent. Any thread or task may call it.
 
-
-class EventRecorder:
-    """Records one session or one subagent. Any thread or task may call it."""
-
-    def __init__(self, journal: Journal, opening: e.Meta | None, channel: str) -> None:
-        subagent = opening.id if opening and journal.seq else None
-        self.journal = journal
-        self.lock = journal.lock
-        self.closed = False
-        self.unfinished: dict[object, Callable[[bool], None]] = {}
-        """How to end each open stream or subagent, given whether this recorder closes cleanly."""
-        self.router: object = None
-        """What capture keeps between this recorder's requests."""
-        self.last_failure: Failure | None = None
-        """How the latest captured request failed, if it did."""
-        self._subagent = subagent
-        self._channel = plain_text(channel)
-        self.open_run: Run | None = None
-        self._metrics: dict[str, float] = {}
-        self._files: dict[str, str] = {}
-        self._outer: object = None
-        self._ids = 0
-        if opening:
-            journal.write(e.header(opening), None, subagent)
-        self._thread = journal.fold.thread(subagent)
-        """The fold's state. Unlike `thread`, it may lack the text of the latest deltas."""
-
-    @property
-    def thread(self) -> Folding:
-        """The fold's state, for looking things up by id."""
-        with self.lock:
-            return self.journal.fold.thread(self._subagent)
-
-    @property
-    def session(self) -> Session:
-        """All that has been recorded so far, exactly as `retold.read` would give it."""
-        return self.thread.session
-
-    @property
-    def run_id(self) -> str:
-        """The id of the open run. If none is open, asking starts one."""
-        with self.lock:
-            return self.open_run.id if self.open_run else self.start_run()
-
-    def last_attempt(self) -> Request | None:
-        """The open run's latest that is no aside."""
-        for attempt in reversed(self.open_run.attempts) if self.open_run else ():
-            if not attempt.aside:
-                return attempt
-        return None
-
-    def new_id(self) -> str:
-        """An id for a message, an attempt or a call. The caller holds the lock."""
-        self._ids += 1
-        while (id := f"m{self._ids}") in self._thread.messages or id in self._thread.attempts:
-            self._ids += 1
-        return id
-
-    def add(self, event: e.Event) -> None:
-        """Record any event. Its text must be valid Unicode, and its values plain JSON."""
-        with self.lock:
-            if type(event) is e.Said:
-                event = self._placed(event)
-            elif type(event) is e.Responded:
-                if not self.open_run and self._is_new_work(event):
-                    self.start_run()
-            elif type(event) is e.Returned:
-                event = self._labelled(event)
-            elif type(event) is e.Emitted and not self.open_run:
-                self.start_run()
-            self.write(event)
-
-    def write(self, event: e.Event) -> None:
-        """Record an event as it is. The caller holds the lock."""
-        self._insist_open()
-        self.journal.write(event, self.open_run.id if self.open_run else None, self._subagent)
-
-    def start_run(self, id: object = None, channel: str | None = None) -> str:
-        """End the open run and start another. Chat clients demand that `id` be a UUID."""
-        with self.lock:
-            run_id = new_uuid() if id is None else self._unused_uuid(id)
-            if run := self.open_run:
-                # The time that the person took to reply is no part of the run.
-                self.end_run(replace(_natural_end(run), time=run.last_active_at))
-            self._insist_open()
-            started = e.RunStarted(run_id, plain_text(channel) if channel else self._channel)
-            self.journal.write(started, run_id, self._subagent)
-            self.open_run = self._thread.run
-            return run_id
-
-    def end_run(
-        self, error: BaseException | e.RunEnded | None = None, stop_cause: str | None = None
-    ) -> None:
-        """End the open run. Without `error`, it fails only if its last request did."""
-        with self.lock:
-            if error is not None and not self.open_run:
-                self.start_run()
-            if not self.open_run:
-                return
-            end = ending(error) if isinstance(error, BaseException) else error
-            end = end or _natural_end(self.open_run)
-            cause = plain_text(stop_cause) if stop_cause else end.stop_cause
-            reason = end.error and self.journal.scrubbed(plain_text(end.error))
-            metrics, files = end.metrics | self._metrics, end.files | self._files
-            self.write(replace(end, error=reason, stop_cause=cause, metrics=metrics, files=files))
-            self.open_run, self._metrics, self._files = None, {}, {}
-
-    def metric(self, name: str, value: float) -> None:
-        """A figure of this run, written at its end. One that is not finite becomes a problem."""
-        with self.lock:
-            if not self.open_run:
-                self.start_run()
-            if math.isfinite(value):
-                self._metrics[plain_text(name)] = float(value)
-            else:
-                message = f"the metric {plain_text(name)} is {value}; left out"
-                self.write(e.Problem("repaired", message))
-
-    def file(self, name: object, content: str | bytes) -> None:
-        """A text file that this run produced, written at its end."""
-        text = content.decode(errors="replace") if isinstance(content, bytes) else content
-        with self.lock:
-            if not self.open_run:
-                self.start_run()
-            self._files[plain_text(name)] = plain_text(text)
-
-    def capturing(self) -> AbstractContextManager[None]:
-        """Capture to this recorder in a thread, which does not inherit its `with` block."""
-        return setting(current, self)
-
-    def close(self, error: BaseException | e.RunEnded | None = None) -> None:
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
-        with self.lock:
-            if self.closed:
-                return
-            try:
-                if self.unfinished:
-                    with ExitStack() as endings:
-                        for finish in list(self.unfinished.values()):
-                            endings.callback(finish, error is None)
-                self.end_run(error)
-            finally:
-                self.closed, self.router = True, None
-
-    def _leave_open(self, clean: bool) -> None:
-        """A subagent's parent is closing."""
-        self.close(None if clean or not self.open_run else interruption())
-
-    def __enter__(self) -> Self:
-        self._outer = current.get()
-        current.set(self)
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if current.get() is self:
-            current.set(self._outer)
-        self.close(error)
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.__exit__(kind, error, traceback)
-
-    def _insist_open(self) -> None:
-        if self.closed:
-            raise RetoldError("this recorder is closed: record inside its `with` block")
-
-    def _placed(self, said: e.Said) -> e.Said:
-        """Open the run that the fold will put this message in."""
-        if said.standing == "inherited" or said.origin not in ("person", "model"):
-            return said
-        if not (run := self.open_run):
-            self.start_run()
-        elif said.origin == "person" and not any(type(b) is ToolResult for b in said.content):
-            answered = any(not attempt.aside for attempt in run.attempts)
-            if (said.steering or (run.prompt and not answered)) and run.waiting:
-                return replace(said, steering=True)
-            if answered or run.prompt:
-                self.start_run()
-        return replace(said, steering=False) if said.steering else said
-
-    def _is_new_work(self, event: e.Responded) -> bool:
-        return not (event.aside or event.standing or event.id in self._thread.attempts)
-
-    def _labelled(self, event: e.Returned) -> e.Returned:
-        """A result says what it adds to the taint, so that no other line is needed to know."""
-        calls = self._thread.calls.get(event.result.call)
-        if not calls or event.result.trust or event.result.status == "denied":
-            return event
-        trust = calls[0].profile.taint
-        if trust.inferred or trust == CLEAN:
-            return event
-        return replace(event, result=replace(event.result, trust=trust))
-
-    def _unused_uuid(self, id: object) -> str:
-        from uuid import UUID
-
-        try:
-            run_id = str(UUID(str(id)))
-        except ValueError:
-            raise RetoldError(f"a run's id must be a UUID, and {id!r} is not one") from None
-        if any(run.id == run_id for run in self.session.runs):
-            raise RetoldError(f"this session already has a run {run_id}: give each its own id")
-        return run_id
-
-
-def _natural_end(run: Run) -> e.RunEnded:
-    if not (run.rolled_back or any(map(_error_of, run.attempts))):
-        return _COMPLETED
-    over = dataclasses.replace(run, over=True)
-    if over.status != "failed":
-        return _COMPLETED
-    return e.RunEnded("failed", over.error, over.error_kind)
-
-
-class Recorder(EventRecorder):
-    """Records a session into any sink, or into memory alone. `record` makes one for a log."""
+    `retold.record` makes one for a log. `Recorder()` records in memory alone, and
+    `Recorder(sink)` also calls a function with each event.
+    """
 
     def __init__(
         self,
@@ -293,16 +69,37 @@ class Recorder(EventRecorder):
         *,
         channel: str = "default",
     ) -> None:
-        journal = sink if isinstance(sink, Journal) else Journal(sink)
-        meta = meta or e.Meta(new_uuid(), created_at=datetime.now(UTC))
-        # A journal that has begun is resumed, unless this is a subagent in it.
-        super().__init__(journal, meta if meta.parent or not journal.seq else None, channel)
-        self._by_hand: set[str] = set()
-        """The prompts and attempts that were not captured."""
-        self._echoes = Repeats()
+        if not isinstance(sink, Journal):
+            sink = Journal(OpenLog(sink), meta or new_meta(), channel)
+        self._journal, self._lock, self._folding = sink, sink.lock, sink.lagging
+        self._outer: Recorder | None = None
+        self._repeats = Repeats()
         self._running: set[str] = set()
-        self._inherited_run = self._thread.run
-        """The last run of the log that was resumed, which no new subagent belongs to."""
+
+    @property
+    def session(self) -> Session:
+        """All that has been recorded so far, exactly as `retold.read` would give it."""
+        return self._journal.session
+
+    @property
+    def run_id(self) -> str:
+        """The id of the open run. If none is open, asking starts one."""
+        with self._lock:
+            return run.id if (run := self._journal.open_run) else self.start_run()
+
+    def start_run(self, id: object = None, channel: str | None = None) -> str:
+        """End the open run and start another. Chat clients demand that `id` be a UUID."""
+        return self._journal.start_run(id, channel)
+
+    def end_run(
+        self, error: BaseException | e.RunEnded | None = None, stop_cause: str | None = None
+    ) -> None:
+        """End the open run. Without `error`, it fails only if its last request did."""
+        self._journal.end_run(error, stop_cause)
+
+    def add(self, event: e.Event) -> None:
+        """Record any event. Its text must be valid Unicode, and its values plain JSON."""
+        self._journal.add(event)
 
     def configure(self, *, tools: Iterable[ToolSpec] = (), **fields: Any) -> None:
         """Change fields of the config, such as `model` and `system_prompt`, or declare tools.
@@ -311,14 +108,14 @@ class Recorder(EventRecorder):
         """
         declared = [typed(spec, ToolSpec) for spec in tools]
         other = {n: fields.pop(n) for n in list(fields) if n not in Config.__struct_fields__}
-        with self.lock:
-            config = self._thread.config or Config()
+        with self._lock:
+            config = self._folding.config or Config()
             specs = {spec.name: spec for spec in config.tool_specs}
             specs |= {spec.name: _declared(spec, specs.get(spec.name)) for spec in declared}
             changes = {"tool_specs": tuple(specs.values()), "settings": config.settings | other}
             config = typed(replace(config, **changes | fields), Config)
-            if config != self._thread.config:
-                self.add(e.Configured(config))
+            if config != self._folding.config:
+                self._journal.add(e.Configured(config))
 
     def user(
         self, *parts: str | Media, steering: bool = False, origin: e.Origin = "person"
@@ -327,21 +124,23 @@ class Recorder(EventRecorder):
         if origin not in ("person", "harness", "summary"):
             raise RetoldError(f"an origin is person, harness or summary, and not {origin!r}")
         content: list[Any] = [_part(part) for part in parts]
-        with self.lock:
-            prompt = self.open_run.prompt if self.open_run else None
-            captured = prompt and prompt.id not in self._by_hand and origin == "person"
-            if not (prompt and captured and self._echoes.of_prompt(prompt, content)):
-                self.add(e.Said(self._own_id(), content, origin=origin, steering=steering))
+        with self._lock:
+            prompt = run.prompt if (run := self._journal.open_run) else None
+            captured = prompt and prompt.id not in self._journal.by_hand and origin == "person"
+            if not (prompt and captured and self._repeats.of_prompt(prompt, content)):
+                self._journal.add(
+                    e.Said(self._journal.own_id(), content, origin=origin, steering=steering)
+                )
 
     def text(self, text: str | None, citations: Iterable[str | Citation] = ()) -> None:
         """The model's prose, whole or a piece at a time. A citation may be just a URL."""
-        with self.lock:
+        with self._lock:
             self._prose(Text(plain_text(text or ""), _citations(citations) if citations else ()))
 
     def reasoning(self, text: str | None, signature: str | None = None) -> None:
         """The model's reasoning, whole or a piece at a time."""
-        with self.lock:
-            provider = self._thread.config.provider if self._thread.config else None
+        with self._lock:
+            provider = self._folding.config.provider if self._folding.config else None
             self._prose(
                 Reasoning(plain_text(text or ""), signature and plain_text(signature), provider)
             )
@@ -349,18 +148,20 @@ class Recorder(EventRecorder):
     def data(self, tool: str, payload: object) -> None:
         """A payload for the chat to show here. One that is no object is put under `value`."""
         value = plain(payload)
-        self.add(e.Emitted(plain_text(tool), value if type(value) is dict else {"value": value}))
+        self._journal.add(
+            e.Emitted(plain_text(tool), value if type(value) is dict else {"value": value})
+        )
 
     def call(self, name: str, arguments: object = None, id: str | None = None) -> str:
         """The model calls a tool. Returns the call's id, the captured one if there is one."""
         name, id = plain_text(name), id and plain_text(id)
         parsed, raw = _arguments(arguments)
-        with self.lock:
+        with self._lock:
             if found := self._captured_call(name, id, parsed if raw is None else raw):
                 self._running.add(found)
                 return found
-            block = ToolCall(id or f"call_{self.new_id()}", name, parsed, raw)
-            self.add(e.Responded(self._message(joining=True), [block]))
+            block = ToolCall(id or f"call_{self._journal.new_id()}", name, parsed, raw)
+            self._journal.add(e.Responded(self._message(joining=True), [block]))
             self._running.add(block.id)
             return block.id
 
@@ -380,10 +181,10 @@ class Recorder(EventRecorder):
             raise RetoldError(f"a result's status is ok, error, denied or unknown, not {status!r}")
         content: str | list[Part] = [_part(value)] if type(value) is Media else plain_text(value)
         call, cited = plain_text(call), _citations(citations) if citations else ()
-        with self.lock:
+        with self._lock:
             trust = None
             if private is not None or untrusted is not None:
-                calls = self._thread.calls.get(call)
+                calls = self._folding.calls.get(call)
                 usual = calls[0].profile.taint if calls else UNKNOWN
                 trust = Taint(
                     usual.private if private is None else bool(private),
@@ -391,7 +192,7 @@ class Recorder(EventRecorder):
                 )
             took = duration_ms and round(duration_ms)
             result = ToolResult(call, content, status, trust, cited, took)
-            self.add(e.Returned(self.new_id(), result))
+            self._journal.add(e.Returned(self._journal.new_id(), result))
             self._running.discard(call)
 
     def tool(self, name: str, arguments: object = None, id: str | None = None) -> "ToolRun":
@@ -403,22 +204,27 @@ class Recorder(EventRecorder):
     ) -> None:
         """What one request used. `more` are other fields of `Usage`."""
         usage = typed(Usage(input_tokens, output_tokens, **more), Usage)
-        with self.lock:
-            last = self.open_run.attempts[-1] if self.open_run and self.open_run.attempts else None
-            if last and last.id not in self._by_hand and self._echoes.of_usage(last, usage):
+        with self._lock:
+            run = self._journal.open_run
+            last = run.attempts[-1] if run and run.attempts else None
+            if (
+                last
+                and last.id not in self._journal.by_hand
+                and self._repeats.of_usage(last, usage)
+            ):
                 merged = last.usage or usage
                 if usage.cost_usd is not None:
                     merged = replace(merged, cost_usd=usage.cost_usd)
                 if merged != last.usage:
-                    self.add(e.Responded(last.id, usage=merged))
+                    self._journal.add(e.Responded(last.id, usage=merged))
                 return
-            attempt = self._attempt_by_hand()
-            id = attempt.id if attempt and not attempt.usage else self._own_id()
-            self.add(e.Responded(id, model=model and plain_text(model), usage=usage))
+            request = self._request_by_hand()
+            id = request.id if request and not request.usage else self._journal.own_id()
+            self._journal.add(e.Responded(id, model=model and plain_text(model), usage=usage))
 
     def taint(self, *, private: bool = False, untrusted: bool = False) -> None:
         """The model has read something other than through a tool, such as a retrieved page."""
-        self.add(e.Tainted(Taint(bool(private), bool(untrusted))))
+        self._journal.add(e.Tainted(Taint(bool(private), bool(untrusted))))
 
     @overload
     def forbidden(self) -> list[ToolCall]: ...
@@ -430,103 +236,136 @@ class Recorder(EventRecorder):
         A call may be a tool's name, or as an SDK gives it.
         """
         calls = [calls] if isinstance(calls, str) else calls
-        with self.lock:
-            thread, waiting = self._thread, self._waiting()
+        with self._lock:
+            waiting = self._waiting()
             batch = [call.block for call in waiting] if calls is None else list(calls)
-            asked = [thread.profile(_as_call(call)) for call in batch]
+            profiles = [self._folding.profile(_as_call(call)) for call in batch]
             beside = [call.profile for call in waiting]
-            verdicts = forbids(thread.session.convo.taint, asked, beside)
+            verdicts = forbids(self._folding.session.convo.taint, profiles, beside)
         return [call for call, forbidden in zip(batch, verdicts, strict=True) if forbidden]
+
+    def metric(self, name: str, value: float) -> None:
+        """A figure of this run, written at its end. One that is not finite becomes a problem."""
+        with self._lock:
+            if not self._journal.open_run:
+                self.start_run()
+            if math.isfinite(value):
+                self._journal.metrics[plain_text(name)] = float(value)
+            else:
+                message = f"the metric {plain_text(name)} is {value}; left out"
+                self._journal.write(e.Problem("repaired", message))
+
+    def file(self, name: object, content: str | bytes) -> None:
+        """A text file that this run produced, written at its end."""
+        text = content.decode(errors="replace") if isinstance(content, bytes) else content
+        with self._lock:
+            if not self._journal.open_run:
+                self.start_run()
+            self._journal.files[plain_text(name)] = plain_text(text)
 
     def subagent(self, name: str | None = None, call: str | None = None) -> "Recorder":
         """A recorder for a subagent in the same log. Its `with` block captures to it."""
-        with self.lock:
-            self._insist_open()
-            if self._thread.run is self._inherited_run:
-                self.start_run()
-            parent = e.Parent(self._thread.session.meta.id, call and plain_text(call))
-            title = name and plain_text(name)
-            meta = e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC), parent=parent)
-            child = Recorder(self.journal, meta, channel=self._channel)
-            specs = self._thread.config.tool_specs if self._thread.config else ()
-            if declared := [spec for spec in specs if spec.kind or spec.capabilities or spec.emit]:
-                child.configure(tools=declared)
-            self.unfinished[child] = child._leave_open
-            return child
+        name, call = name and plain_text(name), call and plain_text(call)
+        return Recorder(self._journal.subagent(name, call))
 
     def rollback(self, to: str | None = None) -> None:
         """Withdraw what follows the message with id `to`: by default, the latest run."""
-        with self.lock:
-            convo = self._thread.session.convo.messages
+        with self._lock:
+            convo = self._folding.session.convo.messages
             if to is None:
                 last = convo[-1].run if convo else None
                 kept = (m for m in reversed(convo) if m.run != last or m.origin == "summary")
                 to = next((message.id for message in kept), "")
-            elif to not in self._thread.messages:
+            elif to not in self._folding.messages:
                 raise RetoldError(f"there is no message {to!r} to roll back to")
-            self.add(e.Rewritten("truncating", back_to=to))
+            self._journal.add(e.Rewritten("truncating", back_to=to))
 
     def compact(self, summary: str, keep: int = 0) -> None:
         """Put a summary in place of all but the last `keep` messages. A result keeps its call."""
-        with self.lock:
-            convo = self._thread.session.convo.messages
+        with self._lock:
+            convo = self._folding.session.convo.messages
             cut = max(0, len(convo) - max(0, keep))
             while 0 < cut < len(convo) and any(type(b) is ToolResult for b in convo[cut].content):
                 cut -= 1
-            insert = e.Insert(0, self.new_id(), [Text(plain_text(summary))])
-            self.add(e.Rewritten("summarising", drop=[m.id for m in convo[:cut]], insert=[insert]))
+            insert = e.Insert(0, self._journal.new_id(), [Text(plain_text(summary))])
+            self._journal.add(
+                e.Rewritten("summarising", drop=[m.id for m in convo[:cut]], insert=[insert])
+            )
+
+    def capturing(self) -> AbstractContextManager[None]:
+        """Capture to this recorder in a thread, which does not inherit its `with` block."""
+        return setting(current, self)
+
+    def close(self, error: BaseException | e.RunEnded | None = None) -> None:
+        """End the open run as `end_run` does, and record no more. A `with` block does this."""
+        self._journal.close(error)
+
+    def __enter__(self) -> Self:
+        self._outer = current.get()
+        current.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if current.get() is self:
+            current.set(self._outer)
+        self.close(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
 
     def _prose(self, block: Text | Reasoning) -> None:
         if not (block.text or (block.citations if isinstance(block, Text) else block.signature)):
             return
-        convo = self._thread.session.convo.messages
-        last = convo[-1] if convo and self.open_run and convo[-1].run == self.open_run.id else None
-        captured = last and last.attempt and last.id not in self._by_hand
+        convo, run = self._folding.session.convo.messages, self._journal.open_run
+        last = convo[-1] if convo and run and convo[-1].run == run.id else None
+        captured = last and last.attempt and last.id not in self._journal.by_hand
         # Only `session` has the text of the latest deltas.
-        if last and captured and self._echoes.of_prose(self.session.convo.messages[-1], block):
+        if last and captured and self._repeats.of_prose(self.session.convo.messages[-1], block):
             if type(block) is Text and block.citations:
                 index = max(n for n, each in enumerate(last.content) if type(each) is Text)
-                self.write(e.Amended(last.id, index, citations=block.citations))
+                self._journal.write(e.Amended(last.id, index, citations=block.citations))
             return
         id = self._message()
         end = last.content[-1] if last and last.id == id and last.content else None
         if not (last and type(end) is type(block)) or (type(end) is Reasoning and end.signature):
-            self.add(e.Responded(id, [block]))
+            self._journal.add(e.Responded(id, [block]))
             return
         index = len(last.content) - 1
         if block.text:
-            self.write(e.Delta(id, index, block.text))
+            self._journal.write(e.Delta(id, index, block.text))
         if isinstance(block, Text):
             if block.citations:
-                self.write(e.Amended(id, index, citations=block.citations))
+                self._journal.write(e.Amended(id, index, citations=block.citations))
         elif block.signature:
-            self.write(e.Amended(id, index, signature=block.signature))
+            self._journal.write(e.Amended(id, index, signature=block.signature))
 
     def _message(self, joining: bool = False) -> str:
         """The id of the message that the model's next block goes in."""
-        attempt = self._attempt_by_hand()
-        if attempt and attempt.answered:
-            message, convo = self._thread.messages[attempt.id], self._thread.session.convo.messages
+        request = self._request_by_hand()
+        if request and request.answered:
+            message, convo = (
+                self._folding.messages[request.id],
+                self._folding.session.convo.messages,
+            )
             # A tool that starts while another still runs is of the same batch.
             running = joining and self._running
             batch = running and any(call.block.id in running for call in message.calls)
-            if message.standing != "current" or not (batch or convo[-1].id == attempt.id):
-                attempt = None
-        return attempt.id if attempt else self._own_id()
+            if message.standing != "current" or not (batch or convo[-1].id == request.id):
+                request = None
+        return request.id if request else self._journal.own_id()
 
-    def _own_id(self) -> str:
-        self._by_hand.add(id := self.new_id())
-        return id
-
-    def _attempt_by_hand(self) -> Request | None:
-        """The open run's latest attempt, if it was not captured."""
-        last = self.last_attempt()
-        return last if last and last.id in self._by_hand else None
+    def _request_by_hand(self) -> Request | None:
+        """The open run's latest request, if it was not captured."""
+        last = self._journal.last_request()
+        return last if last and last.id in self._journal.by_hand else None
 
     def _waiting(self) -> list[Call]:
         """The calls of the model's latest message that have no result, and no prompt since."""
-        prompt = self._thread.run and self._thread.run.prompt
-        for message in reversed(self._thread.session.convo.messages):
+        prompt = self._folding.run and self._folding.run.prompt
+        for message in reversed(self._folding.session.convo.messages):
             if message.role == "assistant":
                 return [c for c in message.calls if not c.results and not c.block.server]
             if prompt and message.id == prompt.id:
@@ -547,6 +386,11 @@ class Recorder(EventRecorder):
             free = [block for block in free if block.id.startswith(MADE_UP)]
         same = [block for block in free if block.input == input]
         return (same or free)[0].id if free else None
+
+
+def journal_of(recorder: Recorder) -> Journal:
+    """The way in for retold's own code."""
+    return recorder._journal
 
 
 class ToolRun:
@@ -573,8 +417,8 @@ class ToolRun:
         if error is None:
             if not self._done:
                 self.result()
-        elif not self._recorder.closed:
-            self.result(self._recorder.journal.scrubbed(describe(error)), status="error")
+        elif not journal_of(self._recorder).closed:
+            self.result(journal_of(self._recorder).log.scrubbed(describe(error)), status="error")
 
     async def __aenter__(self) -> Self:
         return self
@@ -619,13 +463,13 @@ def _citations(citations: Iterable[str | Citation]) -> tuple[Citation, ...]:
 
 
 class Repeats:
-    """Each captured fact has one echo at most: what is really said twice stays twice."""
+    """A captured fact is repeated by hand once at most: what is really said twice stays twice."""
 
-    __slots__ = ("_heard",)
+    __slots__ = ("_repeated",)
 
     def __init__(self) -> None:
-        self._heard: dict[tuple[str, type], int] = {}
-        """How much the app has repeated, by message or attempt and by kind of fact."""
+        self._repeated: dict[tuple[str, type], int] = {}
+        """How much the app has repeated, by message or request and by kind of fact."""
 
     def of_prompt(self, prompt: Message, content: list[Block]) -> bool:
         return prompt.content == content and self._first(prompt.id, Message)
@@ -634,25 +478,25 @@ class Repeats:
         """An app may pass on a stream piece by piece, or the whole answer, or both."""
         kind = type(block)
         whole = "".join([each.text for each in answer.content if isinstance(each, kind)])
-        at = self._heard.get((answer.id, kind), 0)
+        at = self._repeated.get((answer.id, kind), 0)
         if whole and whole.startswith(block.text, at):
-            self._heard[answer.id, kind] = at + len(block.text)
+            self._repeated[answer.id, kind] = at + len(block.text)
             return True
         return bool(whole) and whole.strip() == block.text.strip()
 
-    def of_usage(self, attempt: Request, usage: Usage) -> bool:
+    def of_usage(self, request: Request, usage: Usage) -> bool:
         """Counts that the response had too, or that it lacked."""
-        if known := attempt.usage:
+        if known := request.usage:
             # Anthropic's own figure for the input leaves out the cache.
             uncached = known.input_tokens - known.cache_read_tokens - known.cache_write_tokens
             same_input = usage.input_tokens in (known.input_tokens, uncached)
             if not (same_input and usage.output_tokens == known.output_tokens):
                 return False
-        return attempt.stop is not None and self._first(attempt.id, Usage)
+        return request.stop is not None and self._first(request.id, Usage)
 
     def _first(self, id: str, kind: type) -> bool:
-        if first := (id, kind) not in self._heard:
-            self._heard[id, kind] = 1
+        if first := (id, kind) not in self._repeated:
+            self._repeated[id, kind] = 1
         return first
 
 

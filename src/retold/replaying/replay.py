@@ -27,7 +27,7 @@ from retold.model.history import Call, Message
 from retold.model.tools import CLEAN
 from retold.recording.faults import ending
 from retold.recording.journal import new_uuid
-from retold.recording.recorder import Recorder
+from retold.recording.recorder import Recorder, journal_of
 from retold.replaying.cursor import Cursor, Divergence, same_call
 from retold.replaying.plan import Changes, Plan, Scene, plan_of
 from retold.replaying.script import RecordedTurn, Script, beside_results, has_results
@@ -158,7 +158,7 @@ class Stage:
             add(e.Said(turn.steer.id, beside_results(turn.steer), steering=True))
         wanted = self._convo(turn)
         new = self._rewrite(wanted, turn.rewrite if arriving else None)
-        if config != self.recorder.thread.config:
+        if config != journal_of(self.recorder).folding.config:
             add(e.Configured(config))
         inherited = 0 if self._turn else _prefix(new)
         for at, said in enumerate(new):
@@ -227,7 +227,7 @@ class Stage:
 
     def _rewrite(self, wanted: list[e.Said], kind: e.RewriteKind | None) -> list[e.Said]:
         """Make the log's convo the start of `wanted`, and return the new messages at its end."""
-        thread = self.recorder.thread
+        thread = journal_of(self.recorder).folding
         end = len(wanted)
         while end and wanted[end - 1].id not in thread.messages:
             end -= 1
@@ -329,7 +329,7 @@ class Replaying:
         try:
             stopped = self._play(scene, stage, cursor, reached, number)
             verdict, reason = _verdict(scene, cursor, stage.recorder.session, stopped)
-            if stage.recorder.open_run and (stopped or cursor.derailed):
+            if journal_of(stage.recorder).open_run and (stopped or cursor.derailed):
                 why = stopped or "the replay left the recording, which has no results from here on"
                 stage.recorder.end_run(e.RunEnded("interrupted", why, stop_cause="replay"))
             stage.recorder.close()

@@ -25,7 +25,7 @@ from retold.model.value import json_text
 from retold.processes import kill_trees
 from retold.recording.plain import plain_text
 from retold.recording.record import Recorder
-from retold.recording.recorder import ungraded
+from retold.recording.recorder import journal_of, ungraded
 
 ResultSource = Literal["stdout", "atif", "traffic"]
 MAX_TEXT = 16 * 2**20
@@ -103,7 +103,7 @@ class Command:
         from retold.capture.proxy import Proxy
         from retold.capture.router import Conversations
 
-        with Proxy(Conversations(recorder), environment, current_answerer()) as proxy:
+        with Proxy(Conversations(journal_of(recorder)), environment, current_answerer()) as proxy:
             yield proxy.environment
 
     def _run(

@@ -57,10 +57,11 @@ class Context:
 
     def tool(self, name: str, arguments: object = None, id: str | None = None) -> str:
         """Record a call, and answer it from the sample's recorded calls. No tool runs."""
+        from retold.recording.recorder import journal_of
         from retold.replaying.samples import recorded_result
 
         id = self.recorder.call(name, arguments, id)
-        block = self.recorder.thread.calls[id][0].block
+        block = journal_of(self.recorder).folding.calls[id][0].block
         recorded = recorded_result(self._sample.recorded_calls, self._used, block)
         self.recorder.result(id, recorded.result, status=recorded.status)
         return recorded.result

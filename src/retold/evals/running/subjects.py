@@ -5,7 +5,6 @@ import math
 import os
 import traceback
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -22,12 +21,14 @@ from retold.evals.running.spool import Spool
 from retold.formats.interchange.transcript import events_of_transcript
 from retold.model import atif
 from retold.model import events as e
+from retold.model.blocks import Text
 from retold.model.sample import Dialogue, Sample
 from retold.model.transcript import Transcript
 from retold.recording.faults import InfraError, describe, ending, failure_behind
-from retold.recording.journal import Sink, new_uuid
-from retold.recording.plain import plain
+from retold.recording.journal import Journal, OpenLog, Sink, new_meta
+from retold.recording.plain import plain, plain_text
 from retold.recording.record import Recorder
+from retold.recording.recorder import journal_of
 from retold.session.session import Session
 
 if TYPE_CHECKING:
@@ -48,11 +49,11 @@ class SubjectRun(NamedTuple):
     """The failed request or `InfraError` that it ended in, where that is known."""
 
 
-class CaseRecorder(Recorder):
+class CaseJournal(Journal):
     """Records the sample's prompt only if the subject does not send or record one first."""
 
     def __init__(self, sink: Sink, title: str) -> None:
-        super().__init__(sink, e.Meta(new_uuid(), title=title, created_at=datetime.now(UTC)))
+        super().__init__(OpenLog(sink), new_meta(title))
         self._unsaid: str | None = None
 
     def close(self, error: BaseException | e.RunEnded | None = None) -> None:
@@ -68,7 +69,7 @@ class CaseRecorder(Recorder):
     def say_prompt(self) -> None:
         prompt, self._unsaid = self._unsaid, None
         if prompt is not None and self.open_run and not self.open_run.prompt:
-            self.user(prompt)
+            self.add(e.Said(self.own_id(), [Text(plain_text(prompt))]))
 
     def add(self, event: e.Event) -> None:
         if self._unsaid is not None and type(event) is e.Responded and not event.aside:
@@ -77,7 +78,7 @@ class CaseRecorder(Recorder):
 
     def outage(self) -> str | None:
         """The infrastructure error that this run's last request ended in, if it did."""
-        attempt = self.last_attempt()
+        attempt = self.last_request()
         return attempt.error if attempt and attempt.error_kind == "infra" else None
 
     def last_answer(self) -> str:
@@ -88,7 +89,8 @@ class CaseRecorder(Recorder):
 
 def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> SubjectRun:
     variant = case.variant
-    recorder = CaseRecorder(spool.event, case.key)
+    journal = CaseJournal(spool.event, case.key)
+    recorder = Recorder(journal)
     params, said = dict(variant.params), sample.conversation
     cx = Context(
         recorder, variant.model, params, case.trial, case.seed, said, spool.scratch, sample
@@ -97,44 +99,44 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Subject
     with recorder.capturing():
         try:
             if eval.multi_turn or eval.user:
-                returned = _converse(eval, sample, cx, recorder)
+                returned = _converse(eval, sample, cx, journal)
             else:
-                returned = _turn(eval, sample, cx, recorder)
+                returned = _turn(eval, sample, cx, journal)
             if returned is not None:
                 returned, saved = _saved(returned)
         except BaseException as raised:
             # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
             returned, failure = None, failure_behind(raised)
-            recorder.say_prompt()
-            recorder.end_run(_failure(raised, recorder.outage()))
-    recorder.end_case()
-    session = recorder.session
+            journal.say_prompt()
+            journal.end_run(_failure(raised, journal.outage()))
+    journal.end_case()
+    session = journal.session
     return SubjectRun(
-        CaseRecord(session.events, returned), session, saved, failure or recorder.last_failure
+        CaseRecord(session.events, returned), session, saved, failure or journal.last_failure
     )
 
 
-def _turn(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
+def _turn(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> Transcript | None:
     """What the subject returned, unless the log says it all."""
-    recorder.begin_turn(sample.prompt)
+    journal.begin_turn(sample.prompt)
     cx.conversation += [{"role": "user", "content": text} for text in sample.turns]
     returned = awaited(eval.subject(sample, cx))
-    if outage := recorder.outage():
+    if outage := journal.outage():
         # Whatever the subject made of it, the model never got to answer.
-        recorder.end_run(e.RunEnded("failed", outage, "infra"))
+        journal.end_run(e.RunEnded("failed", outage, "infra"))
         return None
     if returned is not None and not isinstance(returned, str):
         return _as_transcript(returned)
-    recorder.say_prompt()
-    if returned is None or returned == (said := recorder.last_answer()):
+    journal.say_prompt()
+    if returned is None or returned == (said := journal.last_answer()):
         return None
     if said:
         return Transcript.response(returned)
-    recorder.text(returned)
+    cx.recorder.text(returned)
     return None
 
 
-def _converse(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -> Transcript | None:
+def _converse(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> Transcript | None:
     """Each turn is a run of one session, so the trajectory has them all."""
     last, said = None, sample.conversation
     for turn in count():
@@ -142,14 +144,14 @@ def _converse(eval: Eval, sample: Sample, cx: Context, recorder: CaseRecorder) -
         if not text:
             break
         cx.conversation = [dict(message) for message in said]
-        last = _turn(eval, replace(sample, input=text), cx, recorder)
+        last = _turn(eval, replace(sample, input=text), cx, journal)
         if last is not None:
-            recorder.say_prompt()
-            absorb(recorder, _saved(last)[0], turn)
-        answer = (last and last.final_response) or recorder.last_answer()
+            journal.say_prompt()
+            absorb(cx.recorder, _saved(last)[0], turn)
+        answer = (last and last.final_response) or journal.last_answer()
         said += {"role": "user", "content": text}, {"role": "assistant", "content": answer}
-        recorder.end_run()
-        if recorder.session.runs[-1].error is not None:
+        journal.end_run()
+        if journal.session.runs[-1].error is not None:
             break
     return last and Transcript(last.final_response, output=last.output, metadata=last.metadata)
 
@@ -227,10 +229,10 @@ def absorb(recorder: Recorder, transcript: Transcript, turn: int) -> None:
     """Where the turn was recorded too, the recording stands for its steps."""
     run, usage = recorder.session.runs[-1], transcript.usage
     if not any(not attempt.aside for attempt in run.attempts):
-        with recorder.lock:
+        with journal_of(recorder).lock:
             for event in _events(transcript, f"turn{turn + 1}."):
                 if event.subagent:
-                    recorder.journal.write(event, None, event.subagent)
+                    journal_of(recorder).log.write(event, None, event.subagent)
                 else:
                     recorder.add(event)
     if (usage.total_tokens or usage.cost_usd) and not run.spend().reported:
