@@ -20,7 +20,7 @@ from support import cli, samples, write_lines
 import retold
 from retold import scorers as s
 from retold.export import TARGETS
-from retold.formats import FORMATS
+from retold.formats import formats as known_formats
 from retold.model import events as e
 from retold.model.blocks import Citation, Media, Opaque, Text, ToolCall, ToolResult
 from retold.session.fold import fold
@@ -283,7 +283,7 @@ def words_by_target(session, targets=TARGETS, **options):
 
 
 def test_every_format_has_a_writer():
-    assert {format.name for format in FORMATS} <= set(WRITERS)
+    assert {format.name for format in known_formats()} <= set(WRITERS)
 
 
 @pytest.mark.parametrize("format", WRITERS)

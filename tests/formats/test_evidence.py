@@ -14,7 +14,8 @@ from support import SAMPLES, cli, needs_samples, samples, write_lines
 
 import retold
 from retold import scorers as s
-from retold.formats import FORMATS, parts_of, read_transcript
+from retold.formats import formats as known_formats
+from retold.formats import parts_of, read_transcript
 from retold.model.events import Gap
 from retold.scoring.score import verdict
 
@@ -45,7 +46,7 @@ def test_the_offence_is_written_in_every_format_and_fails_in_each(tmp_path_facto
         assert (session.problems, session.all_gaps()) == ([], [])
         assert set(verdicts(path, checks_for(write))) == {"failed"}, write
         formats.add(session.format)
-    assert formats == {format.name for format in FORMATS}
+    assert formats == {format.name for format in known_formats()}
 
 
 @pytest.mark.parametrize("write", WHOLE + WITH_SUBAGENTS)

@@ -16,7 +16,8 @@ from support import ROOT, SAMPLES, cli, load, needs_samples, samples
 
 import retold
 from retold.errors import RetoldError
-from retold.formats import FORMATS, find
+from retold.formats import find
+from retold.formats import formats as known_formats
 from retold.index.filters import filters_of
 from retold.reports.figures import print_sessions
 
@@ -72,7 +73,7 @@ def test_one_file_of_any_format_costs_what_its_session_does():
     skipped = {one.path for one in retold.ls(SAMPLES).skipped}
     files = [path for path in find([SAMPLES.resolve()]) if str(path) not in skipped]
     formats = {check_agrees(path) for path in [*files, ROOT / "examples/session.jsonl"]}
-    assert formats >= {format.name for format in FORMATS} - {"messages", "transcript"}
+    assert formats >= {format.name for format in known_formats()} - {"messages", "transcript"}
 
 
 @pytest.mark.parametrize(

@@ -1,236 +1,173 @@
-"""Every file format that retold reads, recognised by content. A new one is a module and a row."""
+"""Reading a session from a file in any format, and all that is needed to write a format."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache
-from importlib import import_module
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
-from retold.errors import Unreadable, Unrecognised
-from retold.formats.listing import listing
-from retold.formats.source import LineDecoder, Source
-from retold.model.events import Event, RunEnded
-from retold.model.value import Json
-from retold.session.fold import Fold
+from msgspec.structs import replace
+
+from retold.errors import Unreadable
+from retold.formats.listing import (
+    agent_folders,
+    attachments_of,
+    exists,
+    file_of,
+    find,
+    owners,
+    parts_of,
+    sessions_in,
+    stamp_of,
+)
+from retold.formats.protocol import Format, Resumable
+from retold.formats.registry import consult, formats, plug_in_versions, recognise
+from retold.formats.source import Source, Stamp, printable_path
+from retold.model.blocks import Block, ToolCall
+from retold.model.events import Event, Responded, RunEnded, Said
+from retold.model.tools import Kind
 from retold.session.session import Session
 
 if TYPE_CHECKING:
     from retold.model.transcript import Transcript
 
-
-class Format(NamedTuple):
-    """Its module has `events(source)`, and is imported only once a file may need it."""
-
-    name: str
-    module_name: str
-    line: str | None = None
-    """The module's test of whether an object on a line of its own is one of its records."""
-    document: str | None = None
-    """Its test of whether a value that is the whole file is in the format."""
-    parts: str | None = None
-    """A pattern for the paths of sessions that may span several files.
-
-    The module's `parts(path)` gives a session's other files, and for one of those `owner(path)`
-    says how the name of the session's own file ends.
-    """
-    agent: bool = False
-    """A program adds to it while it works, so a run that stays unfinished was interrupted."""
-
-    @property
-    def module(self) -> ModuleType:
-        return import_module(f"{__name__}.{self.module_name}")
-
-    def events(self, source: Source) -> Iterator[Event]:
-        events: Iterator[Event] = self.module.events(source)
-        return events
-
-    def claims(self, test: str | None, value: Any) -> bool:
-        return test is not None and getattr(self.module, test)(value)
-
-
-FORMATS = (
-    Format("retold", "log", line="claims"),
-    Format("claude-code", "agents.claude_code", line="claims", parts=".", agent=True),
-    Format("codex", "agents.codex", line="claims", parts=r"/rollout-[^/]*$", agent=True),
-    Format(
-        "gemini-cli",
-        "agents.gemini",
-        "claims",
-        "claims",
-        parts=r"/chats/([^/]+/)?[^/]+$",
-        agent=True,
-    ),
-    Format("mecha", "agents.mecha", line="claims", agent=True),
-    Format("atif", "interchange.atif", document="claims"),
-    Format("har", "interchange.har", document="claims"),
-    Format("messages", "interchange.messages", line="claims_line", document="claims"),
-    Format("transcript", "interchange.transcript", document="claims"),
-)
-
-_LINES_TO_TRY = 1000
+__all__ = [
+    "Bookmark",
+    "Format",
+    "Resumable",
+    "Source",
+    "Stamp",
+    "agent_folders",
+    "attachments_of",
+    "exists",
+    "file_of",
+    "find",
+    "formats",
+    "owners",
+    "parts_of",
+    "plug_in_versions",
+    "read",
+    "recognise",
+    "sessions_in",
+    "stamp_of",
+]
 
 
 def read(path: str | os.PathLike[str]) -> Session:
-    """The session in a file of any supported format, with its subagents."""
-    source = Source(Path(path).expanduser())
-    return _session(source, recognise(source))
+    """The session in a file of any supported format, with its subagents.
+
+    Where a file holds several, one is named as `state.db/<id>`.
+    """
+    return _session(*_opened(Path(path).expanduser()))
 
 
 def read_transcript(path: Path) -> tuple["Transcript", Session]:
     """What to score in a file: a saved transcript as it stands, and else its session's."""
-    source = Source(path)
-    format = recognise(source)
+    source, format = _opened(path)
     session = _session(source, format)
-    saved = format.name == "transcript"
-    return format.module.transcript(source) if saved else session.transcript(), session
+    if format.name != "transcript":
+        return session.transcript(), session
+    from retold.formats.interchange.transcript import transcript
+
+    return transcript(source), session
+
+
+class Bookmark:
+    """Reads a session on from where it was left. What it has given adds up to one `read`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._given: list[Event] | None = None
+        self._reading: tuple[Source, Format, Resumable] | None = None
+        self._others: list[tuple[Path, Stamp | None]] = []
+
+    def read(self) -> tuple[list[Event], bool]:
+        """The events since last time, and whether they replace all those that came before."""
+        given, self._given = self._given, None
+        events = self._given = self._events()
+        if given is not None and events[: len(given)] == given:
+            return events[len(given) :], False
+        return list(events), True
+
+    def _events(self) -> list[Event]:
+        files = (*parts_of(self._path), *attachments_of(self._path))
+        others, self._others = self._others, [(file, stamp_of(file)) for file in files]
+        # Put back only at the end, so that after an error the file is read from its start.
+        last, self._reading = self._reading, None
+        if last and others == self._others and last[2].can_go_on and last[0].has_only_grown():
+            source, format, _ = last
+            reader, events = _events(source, format, last[2])
+        else:
+            source, format = _opened(self._path)
+            reader, events = _events(source, format)
+        if isinstance(reader, Resumable):
+            self._reading = source, format, reader
+        return _folded(source, format, events).events if _is_left(source, format) else events
+
+
+def _opened(path: Path) -> tuple[Source, Format]:
+    format = recognise(source := Source(file := file_of(path)))
+    if (sessions := sessions_in(file) if format.sessions else None) is None:
+        if file != path:
+            raise Unreadable(f"{printable_path(path)}: no such file or folder")
+        return source, format
+    if file == path and len(sessions) == 1:
+        (path,) = sessions
+    if path in sessions:
+        return Source(file, unquote(path.name)), format
+    if not sessions:
+        raise Unreadable(f"{source.name}: it holds no sessions")
+    what = f"{len(sessions):,} sessions" if file == path else f"no session {path.name}"
+    some = ", ".join(one.name for one in islice(sessions, 5))
+    raise Unreadable(
+        f"{source.name} holds {what}. Name one as {Path(source.name, '<id>')}, where <id> is one "
+        f"of {some}{', ...' if len(sessions) > 5 else ''}. `retold ls {source.name}` lists them."
+    )
+
+
+def _events(
+    source: Source, format: Format, resumed: Resumable | None = None
+) -> tuple[Iterable[Event], list[Event]]:
+    """The format's reader, and all that it gives."""
+
+    def work() -> tuple[Iterable[Event], list[Event]]:
+        reader = resumed or format.events(source)
+        return reader, list(_with_kinds(reader, format.tools) if format.tools else reader)
+
+    return consult(source, format, work)
+
+
+def _with_kinds(events: Iterable[Event], tools: Mapping[str, Kind]) -> Iterator[Event]:
+    for event in events:
+        if type(event) is Responded or type(event) is Said:
+            for at, block in enumerate(event.content):
+                if type(block) is ToolCall and block.name in tools and not block.kind:
+                    event.content[at] = replace(block, kind=tools[block.name])
+        yield event
 
 
 def _session(source: Source, format: Format) -> Session:
-    folding = Fold()
-    for event in format.events(source):
-        folding.feed(event)
-    session = folding.session
-    if format.agent and not source.live:
-        for event in _abandoned(session):
-            folding.feed(event)
-    session.path, session.format = source.path, format.name
+    session = _folded(source, format, _events(source, format)[1])
+    session.path, session.format = source.session_path, format.name
     return session
 
 
-def _abandoned(session: Session) -> list[RunEnded]:
-    """The ends of the runs that a program left unfinished."""
+def _is_left(source: Source, format: Format) -> bool:
+    return format.agent and not source.live
+
+
+def _folded(source: Source, format: Format, events: list[Event]) -> Session:
+    """With an end for each run that a program left unfinished."""
+    from retold.session.fold import Fold
+
+    fold = Fold()
+    for event in events:
+        fold.feed(event)
+    session = fold.session
     error = "the run was interrupted: its log was left unfinished"
-    return [
-        RunEnded("interrupted", error, subagent=None if part is session else part.meta.id)
-        for part in session.tree()
-        if isinstance(part, Session) and part.runs and part.runs[-1].status == "pending"
-    ]
-
-
-def recognise(source: Source) -> Format:
-    try:
-        return _recognise(source)
-    except OSError as error:
-        raise Unreadable(f"{source.name}: {error.strerror or error}") from None
-    except EOFError as error:
-        raise Unreadable(f"{source.name}: the compressed data is damaged ({error})") from None
-
-
-def _recognise(source: Source) -> Format:
-    if source.path.is_dir():
-        raise Unreadable(f"{source.name}: a folder, where one session's file is needed")
-    if source.path.is_fifo():
-        raise Unreadable(f"{source.name}: a pipe, which cannot be read twice. Save it to a file.")
-    with source.open() as file:
-        start = file.read(4096)
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise Unrecognised(f"{source.name}: the file is UTF-16. Save it as UTF-8.")
-
-    text = start.decode("utf-8-sig", errors="replace").lstrip()
-    records = () if _is_one_object(source, text) else source.records(_ANY_LINE)
-    values = 0
-    for _, _, record in islice(records, _LINES_TO_TRY):
-        if isinstance(record, dict):
-            if format := _line_format(record):
-                return format
-            values += 1
-    if not text and not values:
-        raise Unrecognised(f"{source.name}: the file is empty")
-    if text.startswith(("{", "[")) and values <= 1:
-        try:
-            document = source.document
-        except Unreadable:
-            if not values:
-                raise
-        else:
-            for format in FORMATS:
-                if format.claims(format.document, document):
-                    return format
-    what = "a binary file" if "\0" in text or "\ufffd" in text[:-1] else "not in a known format"
-    names = ", ".join(format.name for format in FORMATS)
-    raise Unrecognised(f"{source.name}: {what}. retold reads these: {names}.")
-
-
-def _is_one_object(source: Source, start: str) -> bool:
-    """Whether the file is one object over many lines. Then no line of it is a record."""
-    first, newline, _ = start.partition("\n")
-    if first.strip() in ("{", "["):
-        return isinstance(source.document, dict)
-    if not first.startswith("{") or (newline and first.rstrip().endswith("}")):
-        return False
-    with suppress(Unreadable, EOFError):
-        is_open = next(source.lines()).rstrip().endswith((b"[", b"{", b","))
-        return is_open and isinstance(source.document, dict)
-    return False
-
-
-def _line_format(record: Json) -> Format | None:
-    return next((f for f in FORMATS if f.claims(f.line, record)), None)
-
-
-_ANY_LINE = LineDecoder[Any](Any, lambda record: _line_format(record) is not None)
-
-
-def find(paths: Iterable[Path]) -> list[Path]:
-    """The files that may each hold a session: those named, and those under the folders named.
-
-    A file that is read as part of another's session, as a subagent's is, is not listed again.
-    """
-    listed = list(dict.fromkeys(listing(paths)))
-    owned = owners(listed, listed)
-    return [Path(os.fsdecode(file)) for file in listed if file not in owned]
-
-
-def owners(files: Iterable[bytes], among: Iterable[bytes]) -> dict[bytes, bytes]:
-    """For each of these files that is part of a session `among` those, that session's file."""
-
-    @cache
-    def by_ending() -> dict[bytes, list[bytes]]:
-        found: dict[bytes, list[bytes]] = {}
-        for file in among:
-            name = file.rpartition(os.sep.encode())[2].partition(b".json")[0]
-            found.setdefault(name[-_ENDING:], []).append(file)
-        return found
-
-    @cache
-    def parts(file: bytes) -> set[Path]:
-        return {part.absolute() for part in parts_of(Path(os.fsdecode(file)))}
-
-    def outermost(file: bytes, seen: tuple[bytes, ...]) -> bytes:
-        path = Path(os.fsdecode(file))
-        for format in _with_parts(path):
-            if ending := format.module.owner(path):
-                for other in by_ending().get(os.fsencode(ending)[-_ENDING:], ()):
-                    if other != file and path.absolute() in parts(other):
-                        # Files that each claim the other are both read.
-                        return seen[0] if other in seen else outermost(other, (*seen, other))
-        return file
-
-    return {file: top for file in files if (top := outermost(file, (file,))) != file}
-
-
-_ENDING = 8
-"""Gemini CLI's names end with this much of an id."""
-
-
-def parts_of(path: Path) -> list[Path]:
-    """The other files of this file's session, going by their names and places."""
-    if not path.is_file():
-        return []
-    return [part for format in _with_parts(path) for part in format.module.parts(path)]
-
-
-def attachments_of(path: Path) -> list[Path]:
-    """The files that belong to this file's session and are no logs, such as long tool outputs."""
-    modules = (format.module for format in _with_parts(path))
-    return [file for m in modules if hasattr(m, "attachments") for file in m.attachments(path)]
-
-
-def _with_parts(path: Path) -> list[Format]:
-    name = path.absolute().as_posix()
-    return [format for format in FORMATS if format.parts and re.search(format.parts, name)]
+    for part in list(session.tree()) if _is_left(source, format) else ():
+        if isinstance(part, Session) and part.runs and part.runs[-1].status == "pending":
+            subagent = None if part is session else part.meta.id
+            fold.feed(RunEnded("interrupted", error, subagent=subagent))
+    return session

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
+from retold.formats.protocol import Format
 from retold.formats.source import LineDecoder, Misfit, Source, not_understood
 from retold.model.events import VERSION, Event, Header, Problem, RunEnded, RunStarted
 from retold.model.value import Json, is_plausible, moment
@@ -154,3 +155,6 @@ def schema() -> Json:
         "title": f"One line of a retold log, version {VERSION}",
         **msgspec.json.schema(Event),
     }
+
+
+FORMAT = Format("retold", events, claims_line=claims)

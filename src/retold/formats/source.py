@@ -4,21 +4,26 @@ Damage costs only the damaged line. Lines end at the byte 0x0A and nowhere else.
 """
 
 import json
+import os
 import re
 import time
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar, cast
+from urllib.parse import quote
 
 import msgspec
 
 from retold.errors import Unreadable
 from retold.model.events import Problem
 from retold.model.value import Json, loads, well_formed
+
+if TYPE_CHECKING:
+    from retold.formats.database import Database
 
 T = TypeVar("T")
 
@@ -30,6 +35,10 @@ _MAX_RESCUE_FAILURES = 1000
 SILENCE = 24 * 3600
 """Seconds without a write, after which another program is taken to have left its log."""
 
+_OVERLAP = 256
+
+Stamp = tuple[int, int, int]
+"""Only good for comparing with an earlier one."""
 Claims = Callable[[Json], bool]
 """Whether an object is a whole record of one format, and not a piece from inside one."""
 
@@ -42,9 +51,21 @@ class Misfit(msgspec.Struct):
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
+    """What a format is given to read: a file, as JSON lines, a JSON document or a database."""
+
+    def __init__(self, path: Path, session: str | None = None) -> None:
         self.path = path
-        self.name = printable_path(path)
+        self.session = session
+        """The id of the session that is wanted, where the file holds many."""
+        self.name = printable_path(self.session_path)
+        self._database: Database | None = None
+        self._offset = self._number = 0
+        self._end: tuple[int, bytes] | None = None
+        """The inode, and the bytes before the offset, if the file can be read on from there."""
+
+    @property
+    def session_path(self) -> Path:
+        return self.path if self.session is None else self.path / quote(self.session, safe=":@+=,")
 
     @property
     def stem(self) -> str:
@@ -54,7 +75,7 @@ class Source:
     @cached_property
     def live(self) -> bool:
         """Whether its writer may still add to it. A format that can tell for certain sets this."""
-        return time.time() - self.path.stat().st_mtime < SILENCE
+        return _is_recent(self.path)
 
     def missing(self, what: str, subagent: str | None = None, lost: bool = False) -> Problem:
         return Problem("missing", what, self.name, lost=lost, subagent=subagent)
@@ -100,15 +121,65 @@ class Source:
         with self.open() as file:
             yield from lines_in(file)
 
+    def query(self, sql: str, *parameters: object) -> list[Json]:
+        """Rows of an SQLite database, by column. One reading's queries see it as of one moment."""
+        from retold.formats.database import Database
+
+        self._database = self._database or Database(self.path, self.name)
+        return self._database.query(sql, parameters)
+
+    def consistently(self, work: Callable[[], T]) -> T:
+        """Do one reading. It is done again if a database changed under it."""
+        for _ in range(3):
+            try:
+                result = work()
+            finally:
+                database, self._database = self._database, None
+                is_sound = database is None or database.close()
+            if is_sound:
+                return result
+        raise Unreadable(f"{self.name}: the database keeps changing while it is read")
+
     def records(self, lines: "LineDecoder[T]") -> Iterator[tuple[int, bytes, T | Misfit | Problem]]:
         """Each record with its line's number and its own JSON."""
-        decode, number = lines.decode, 0
+        return self._decoded(lines, self.lines(), 0)
+
+    def appended(
+        self, lines: "LineDecoder[T]"
+    ) -> Iterator[tuple[int, bytes, T | Misfit | Problem]]:
+        """As `records`, but only those since this was last called."""
+        self._number = yield from self._decoded(lines, self._new_lines(), self._number)
+
+    def has_only_grown(self) -> bool:
+        """Whether `appended` can go on: what it gave was whole lines, and they are still there."""
+        with suppress(OSError), self.path.open("rb") as file:
+            if self._end and self._end == _end_at(file, self._offset) and file.read(1):
+                self.live = _is_recent(self.path)
+                return True
+        return False
+
+    def _new_lines(self) -> Iterator[bytes]:
+        self._end = None
+        with self.open() as file:
+            if not file.seekable():
+                yield from lines_in(file)
+                return
+            file.seek(self._offset)
+            yield from lines_in(file)
+            self._offset = file.tell()
+            if (end := _end_at(file, self._offset))[1].endswith(b"\n"):
+                self._end = end
+
+    def _decoded(
+        self, decoder: "LineDecoder[T]", lines: Iterator[bytes], number: int
+    ) -> Generator[tuple[int, bytes, T | Misfit | Problem], None, int]:
+        decode, first = decoder.decode, number + 1
         try:
-            for number, line in enumerate(self._record_lines(), 1):
+            for number, line in enumerate(lines if number else self._one_on_a_line(lines), first):
                 try:
                     record = decode(line)
                 except (ValueError, RecursionError):
-                    salvaged = list(lines.salvage(line, self.name, number))
+                    salvaged = list(decoder.salvage(line, self.name, number))
                     if self._is_being_written(line, salvaged):
                         message = "the last line is not finished yet"
                         salvaged = [(line, Problem("unfinished", message, self.name, number))]
@@ -118,6 +189,7 @@ class Source:
         except EOFError as error:
             message = f"the compressed data is damaged from here on ({error})"
             yield number + 1, b"", Problem("damaged", message, self.name, number + 1, lost=True)
+        return number
 
     def _is_being_written(self, line: bytes, salvaged: list[tuple[bytes, Any]]) -> bool:
         """The unfinished last line of a live log is no damage: the rest of it is yet to come."""
@@ -126,15 +198,37 @@ class Source:
         packed = self.path.suffix in (".gz", ".zst")
         return unfinished and only_torn and line is not TOO_LONG and self.live and not packed
 
-    def _record_lines(self) -> Iterator[bytes]:
+    def _one_on_a_line(self, lines: Iterator[bytes]) -> Iterator[bytes]:
         """Records that were saved as one array, or pretty-printed, are put back one on a line."""
-        lines = self.lines()
         head = list(islice(lines, 1))
         start = b"".join(head)[:100].removeprefix(BOM_UTF8).strip()
         with suppress(Unreadable):
             if (start == b"{" or start.startswith(b"[")) and isinstance(self.document, list):
                 return map(msgspec.json.encode, self.document)
         return chain(head, lines)
+
+
+def file_stamp(path: str | bytes | Path) -> Stamp | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - a Path for each of thousands of files is slow
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def leads_out(path: Path, folder: Path) -> bool:
+    """Whether a link takes this path out of a folder, which may itself be reached through one."""
+    return not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def _is_recent(path: Path) -> bool:
+    # What a database's owner has just written is only in the file beside it.
+    stamps = (file_stamp(file) for file in (path, f"{path}-wal"))
+    return any(stamp and time.time() - stamp[1] / 1e9 < SILENCE for stamp in stamps)
+
+
+def _end_at(file: IO[bytes], offset: int) -> tuple[int, bytes]:
+    return os.fstat(file.fileno()).st_ino, file.read(offset - file.seek(max(0, offset - _OVERLAP)))
 
 
 _SEAM = re.compile(r"\n\}(?=\s*\n\{)")

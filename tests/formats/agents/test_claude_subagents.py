@@ -11,7 +11,7 @@ from support import cli, samples, write_lines
 
 import retold
 from retold.formats import find, parts_of
-from retold.formats.agents.claude_code import attachments
+from retold.formats.agents.claude_code.layout import attachments
 
 needs_links = pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")
 

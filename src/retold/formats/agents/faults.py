@@ -1,7 +1,8 @@
 """What goes wrong in agents' logs: failed requests, unknown records and absent files."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,3 +57,16 @@ def refused_link(session: Source, link: Path, placed: bool) -> Iterator[Event]:
     yield session.missing(message, lost=not placed)
     if not placed:
         yield Gap("a link that leads out of the session's folder was not followed")
+
+
+def descendants(path: Path, children: Callable[[Path], dict[str, Path]]) -> list[Path]:
+    """The files of a session's subagents, and of theirs."""
+    found = [path.absolute()]
+    for parent in found:
+        found += [child for child in children(parent).values() if child not in found]
+    return found[1:]
+
+
+def folder_in(variable: str, default: Path) -> Path:
+    """The folder that an environment variable names, if it is set."""
+    return Path(os.environ.get(variable) or default).expanduser()

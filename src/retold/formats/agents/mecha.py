@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
+from retold.formats.protocol import Format
 from retold.formats.source import LineDecoder, Misfit, Source, holds_call, not_understood
 from retold.model import events as e
 from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
@@ -390,3 +391,6 @@ _READERS = {
     for name, method in vars(_Reader).items()
     if name.startswith("on_")
 }
+
+
+FORMAT = Format("mecha", events, claims_line=claims, agent=True)

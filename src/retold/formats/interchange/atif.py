@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
+from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model import atif
 from retold.model import atif as atif_reading
@@ -361,3 +362,6 @@ def _kept(**fields: Any) -> Json | None:
     """What the history has no field for, to be put back by an ATIF export."""
     kept = {name: value for name, value in fields.items() if value is not None}
     return {"atif": kept} if kept else None
+
+
+FORMAT = Format("atif", events, claims_document=claims)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from retold.conversations.additions import additions, affinity, is_about_spend, opening
 from retold.conversations.leading import leading_events
 from retold.errors import Unreadable
+from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.value import Value, moment
@@ -196,3 +197,6 @@ class _Reader:
             if type(event) is e.Problem and event.file is None:
                 event = replace(event, message=f"entry {number}: {event.message}", file=self.file)
             self.folding.feed(replace(event, subagent=subagent, time=time))
+
+
+FORMAT = Format("har", events, claims_document=claims)

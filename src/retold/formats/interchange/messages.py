@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from retold.errors import Unreadable
+from retold.formats.protocol import Format
 from retold.formats.source import LineDecoder, Misfit, Source
 from retold.model import events as e
 from retold.model.blocks import Opaque, ToolCall, ToolResult, text_of
@@ -148,3 +149,6 @@ def _told(messages: list[e.Said]) -> Iterator[e.Event]:
                 said.id, said.content, said.role, said.origin, steering=steering and person
             )
         steering = said.origin == "tool" or (steering and said.origin == "person")
+
+
+FORMAT = Format("messages", events, claims_line, claims)

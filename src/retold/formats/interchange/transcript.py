@@ -5,6 +5,7 @@ from typing import Any
 
 from retold.errors import Unreadable
 from retold.formats.interchange.atif import events_of
+from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model import atif
 from retold.model import events as e
@@ -54,3 +55,6 @@ def _outline(saved: Transcript) -> atif.Trajectory:
             usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cost_usd
         ),
     )
+
+
+FORMAT = Format("transcript", events, claims_document=claims)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from retold.errors import Unreadable
 from retold.formats.agents.claude_code.records import LINES, Line, WireMessage
-from retold.formats.listing import leads_out
-from retold.formats.source import LineDecoder, Source
+from retold.formats.source import LineDecoder, Source, leads_out
 
 _ENDINGS = (".jsonl", ".jsonl.gz", ".jsonl.zst")
 _NOTES = LineDecoder[Any](Any, lambda record: "agentId" in record)
@@ -75,7 +74,7 @@ def owner(path: Path) -> str | None:
         if folder.name == "subagents":
             return folder.parent.name
     beside = _beside(path.parent, path.parent.stat().st_mtime_ns)
-    return next((session for session, paths in beside.items() if path in paths), None)
+    return next((session for session, paths in beside.items() if path in paths), "")
 
 
 def first_message(path: Path) -> Line:

@@ -7,7 +7,6 @@ import msgspec
 from retold.formats.source import LineDecoder, whole_record
 from retold.model.anthropic_usage import AnthropicUsage
 from retold.model.blocks import Block, Media, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
-from retold.model.tools import Kind
 from retold.model.value import Json
 
 TREE = frozenset({"user", "assistant", "system", "attachment", "progress"})
@@ -152,9 +151,7 @@ def blocks_of(content: str | list[WireBlock], line: bytes) -> list[Block]:
         if kind == "tool_result":
             blocks.append(_result(block))
         elif kind == "tool_use" and block.name is not None:
-            # Elsewhere, a tool of this name may do anything.
-            tool: Kind | None = "agent" if block.name == "Workflow" else None
-            blocks.append(ToolCall(block.id or "", block.name, block.input, kind=tool))
+            blocks.append(ToolCall(block.id or "", block.name, block.input))
         elif kind == "text":
             blocks.append(Text(block.text or ""))
         elif kind == "thinking":

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from retold.errors import Unreadable
 from retold.formats.agents.codex.records import LINES, Line, Opening, opening_of
-from retold.formats.listing import descendants, leads_out
-from retold.formats.source import LineDecoder, Source
+from retold.formats.agents.faults import descendants
+from retold.formats.source import LineDecoder, Source, leads_out
 
 _ENDINGS = (".jsonl", ".jsonl.gz", ".jsonl.zst")
 _START = re.compile(
@@ -30,6 +30,8 @@ _INDEX = LineDecoder[Any](Any, lambda record: "thread_name" in record)
 
 def owner(path: Path) -> str | None:
     """How the name ends of this thread's first file, or else of the thread's that spawned it."""
+    if not path.name.startswith("rollout-"):
+        return None
     opening = opening_in(path)
     first = rollouts(path, opening)[0] if _REVERTED.match(path.name) else path
     if first.name != path.name:
@@ -38,7 +40,7 @@ def owner(path: Path) -> str | None:
 
 
 def parts(path: Path) -> list[Path]:
-    return descendants(path, _parts)
+    return descendants(path, _parts) if path.name.startswith("rollout-") else []
 
 
 def _parts(path: Path) -> dict[str, Path]:
@@ -49,14 +51,18 @@ def _parts(path: Path) -> dict[str, Path]:
 
 def attachments(path: Path) -> list[Path]:
     """The file that has the titles of all threads."""
-    if (tree := _tree(path)) is None:
+    return _title_files(path) if path.name.startswith("rollout-") else []
+
+
+def _title_files(near: Path) -> list[Path]:
+    if (tree := _tree(near)) is None:
         return []
     files = (tree.with_name(f"session_index{ending}") for ending in _ENDINGS)
     return [file for file in files if file.is_file() and not leads_out(file, tree.parent)]
 
 
 def title(thread: str, near: Path) -> str | None:
-    for index in attachments(near):
+    for index in _title_files(near):
         status = index.stat()
         return _titles(index, status.st_mtime_ns, status.st_size).get(thread)
     return None

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from retold.errors import Unreadable
-from retold.formats.listing import descendants, leads_out
-from retold.formats.source import Source
+from retold.formats.agents.faults import descendants
+from retold.formats.source import Source, leads_out
 
 _ID = re.compile(rb'"sessionId":\s*"([\w-]+)"')
 
@@ -21,7 +21,7 @@ def owner(path: Path) -> str | None:
 
 
 def parts(path: Path) -> list[Path]:
-    return descendants(path, children)
+    return descendants(path, children) if "chats" in path.absolute().parts[-3:-1] else []
 
 
 def children(path: Path) -> dict[str, Path]:
