@@ -11,3 +11,8 @@ class Unreadable(RetoldError, ValueError):
 
 class Unrecognised(Unreadable):
     """A file in no format that retold reads."""
+
+
+def is_log(path: object, error: Exception) -> bool:
+    """Whether a file that cannot be read is worth a warning. Much JSON is just something else."""
+    return not (isinstance(error, Unrecognised) and str(path).lower().endswith(".json"))

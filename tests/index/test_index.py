@@ -14,7 +14,7 @@ from support import RETOLD, cli, samples
 
 import retold
 from retold.errors import RetoldError
-from retold.index import entries
+from retold.index import database
 from retold.index.queries import locate
 
 SECRET = "sk-ant-api03-" + "Zx9" * 30
@@ -50,7 +50,7 @@ def offenders(folder, nested):
 @pytest.fixture
 def reads(monkeypatch):
     names = []
-    monkeypatch.setattr(entries, "read", lambda path: names.append(path.name) or retold.read(path))
+    monkeypatch.setattr(database, "read", lambda path: names.append(path.name) or retold.read(path))
     return names
 
 
@@ -137,7 +137,7 @@ def test_a_corrupt_index_is_rebuilt(tmp_path, home, spoil):
 def test_another_versions_index_is_replaced_and_none_is_needed(tmp_path, home, monkeypatch, reads):
     claude(tmp_path)
     listing = retold.ls(tmp_path)
-    monkeypatch.setattr("retold.index.store._edition", lambda: "next")
+    monkeypatch.setattr("retold.index.database._edition", lambda: "next")
     assert (retold.ls(tmp_path), len(reads)) == (listing, 2)
     assert [index.name for index in home.rglob("*.sqlite")] == ["index-next.sqlite"]
     shutil.rmtree(home / "retold/cache")
@@ -184,7 +184,7 @@ def test_damaged_logs_cost_what_their_sessions_do(tmp_path, seed):
     listing = retold.ls(tmp_path)
     assert retold.search("e", tmp_path).skipped == retold.usage(tmp_path).skipped == listing.skipped
     for one in listing.sessions:
-        assert one.spend.input_tokens == retold.read(one.path).spend().input_tokens
+        assert one.input_tokens == retold.read(one.path).spend().input_tokens
     for one in listing.skipped:
         if "too large" not in one.reason:
             with pytest.raises(retold.Unreadable):

@@ -8,8 +8,8 @@ from claude import Log, use
 from support import cli
 
 import retold
+from retold.export import archive as keeping
 from retold.formats import source
-from retold.index import archive as keeping
 
 
 def archive(*paths):

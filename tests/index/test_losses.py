@@ -72,7 +72,7 @@ def test_the_archive_keeps_long_outputs_and_what_describes_a_subagent(tmp_path, 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot sync a folder")
 def test_a_copy_and_its_folders_are_on_the_disk_before_it_is_reported(tmp_path, monkeypatch):
-    from retold.index import archive as keeping
+    from retold.export import archive as keeping
 
     synced, fsync = set(), os.fsync
     monkeypatch.setattr(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd)))

@@ -219,7 +219,7 @@ def test_prices_follow_the_price_file_without_reading_the_logs_again(tmp_path, h
     log.save(tmp_path / "s1.jsonl")
     total = retold.usage(tmp_path).total
     assert (total.cost_usd, total.unpriced) == (None, ("home-made",))
-    monkeypatch.delattr("retold.index.entries.read")
+    monkeypatch.delattr("retold.index.database.read")
     for price in (2, 3):
         prices = f'[[price]]\nmodel = "home-made"\ninput = {price}\noutput = 0\n'
         monkeypatch.setenv("RETOLD_PRICES", str(path := home / f"{price}.toml"))

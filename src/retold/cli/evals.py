@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from retold.evals.reading.results import Result
     from retold.evals.reading.saved import SavedEval
     from retold.evals.running.runner import Progress, Watcher
-    from retold.index.filters import Given
+    from retold.index.filters import FilterOptions
     from retold.scoring.logs import Checks, Graded
 
 
@@ -375,7 +375,7 @@ def score(
     paths: tuple[str, ...],
     expressions: tuple[str, ...],
     files: tuple[Path, ...],
-    filters: "Given",
+    filters: "FilterOptions",
     cluster: str | None,
     output: str | None,
     as_json: bool,
@@ -435,7 +435,7 @@ def _regrade(
 
 def _score_logs(
     paths: tuple[str, ...],
-    filters: "Given",
+    filters: "FilterOptions",
     checks: "Checks",
     cluster: str | None,
     as_json: bool,

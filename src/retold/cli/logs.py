@@ -22,15 +22,27 @@ from retold.cli.paths import (
 from retold.errors import Unreadable
 
 if TYPE_CHECKING:
-    from retold.index.diagnosis import Diagnosis
-    from retold.index.filters import Given
+    from retold.formats.diagnosis import Diagnosis
+    from retold.index.filters import FilterOptions
+    from retold.session.spend import Spend
+
+
+_SPENT = (
+    *("requests", "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens"),
+    *("reasoning_tokens", "tool_calls", "cost_usd", "reported", "lower_bound", "unpriced"),
+)
+
+
+def _columns(row: "type[Spend]") -> list[str]:
+    """For CSV: what a row is about, and then what was spent."""
+    return [*(name for name in row.__struct_fields__ if name not in _SPENT), *_SPENT]
 
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @answer_options
 @filter_options
-def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "Given") -> None:
+def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "FilterOptions") -> None:
     """List sessions, the latest first.
 
     With no PATH, those of retold, Claude Code, Codex and Gemini CLI. Any command takes
@@ -41,10 +53,10 @@ def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "Given") ->
       retold ls --since 7d --project billing
     """
     from retold.index import queries
-    from retold.index.results import Listed
+    from retold.index.queries import Listed
 
     listing = queries.ls(*paths, progress=progress, **filters)
-    if not print_data(listing, listing.sessions, Listed.__struct_fields__, as_json, as_csv):
+    if not print_data(listing, listing.sessions, _columns(Listed), as_json, as_csv):
         from retold.reports.figures import print_sessions
 
         if listing.sessions:
@@ -60,7 +72,7 @@ def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "Given") ->
 @answer_options
 @filter_options
 def search(
-    text: str, paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "Given"
+    text: str, paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "FilterOptions"
 ) -> None:
     """Find text in prompts, answers, reasoning, tool calls and results.
 
@@ -71,7 +83,7 @@ def search(
       retold search "rm -rf" --agent codex
     """
     from retold.index import queries
-    from retold.index.results import Match
+    from retold.index.queries import Match
 
     found = queries.search(text, *paths, progress=progress, **filters)
     if not print_data(found, found.matches, Match.__struct_fields__, as_json, as_csv):
@@ -96,7 +108,9 @@ def search(
 )
 @answer_options
 @filter_options
-def usage(paths: tuple[str, ...], by: str, as_json: bool, as_csv: bool, filters: "Given") -> None:
+def usage(
+    paths: tuple[str, ...], by: str, as_json: bool, as_csv: bool, filters: "FilterOptions"
+) -> None:
     """Add up tokens and cost, counting each request once.
 
     \b
@@ -104,10 +118,10 @@ def usage(paths: tuple[str, ...], by: str, as_json: bool, as_csv: bool, filters:
       retold usage --since 2026-03 --by model
     """
     from retold.index import queries
-    from retold.index.results import Row
+    from retold.index.queries import UsageRow
 
     report = queries.usage(*paths, by=by, progress=progress, **filters)
-    if not print_data(report, report.rows, Row.__struct_fields__, as_json, as_csv):
+    if not print_data(report, report.rows, _columns(UsageRow), as_json, as_csv):
         from retold.reports.figures import print_usage
 
         if report.rows or report.counted.sessions:
@@ -140,7 +154,7 @@ def archive(paths: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     Example:
       retold archive
     """
-    from retold.index import archive as keeping
+    from retold.export import archive as keeping
     from retold.index.places import agent_folders, archive_folder
     from retold.reports.words import plural
 
@@ -176,7 +190,7 @@ def doctor(path: str, as_json: bool) -> None:
     """
     from pathlib import Path
 
-    from retold.index.diagnosis import diagnose
+    from retold.formats.diagnosis import diagnose
     from retold.parallel import each_file
     from retold.reports.inert import inert
     from retold.reports.words import plural
@@ -209,7 +223,7 @@ def _document(one: "Diagnosis") -> dict[str, object]:
 
 def _commands(one: "Diagnosis") -> list[str]:
     """Those that write a repaired copy."""
-    from retold.index.diagnosis import PROVIDERS
+    from retold.formats.diagnosis import PROVIDERS
 
     targets = [("retold", "repaired.jsonl")] if one.problems else []
     targets += [

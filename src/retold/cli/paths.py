@@ -13,8 +13,8 @@ from retold.cli.output import BAD_INPUT, print_bytes, print_json, progress, warn
 from retold.errors import RetoldError
 
 if TYPE_CHECKING:
-    from retold.index.entries import Skipped
-    from retold.index.filters import Given
+    from retold.index.database import Skipped
+    from retold.index.filters import FilterOptions
 
 
 _FILTERS = {
@@ -81,7 +81,7 @@ def finish(paths: Sequence[str], skipped: "Sequence[Skipped]") -> None:
         raise SystemExit(BAD_INPUT)
 
 
-def nothing_found(paths: Sequence[str], filters: "Given") -> str:
+def nothing_found(paths: Sequence[str], filters: "FilterOptions") -> str:
     if filters:
         return "No session passes the filters."
     if paths:
@@ -89,7 +89,7 @@ def nothing_found(paths: Sequence[str], filters: "Given") -> str:
     return "No sessions in the folders of retold, Claude Code, Codex or Gemini CLI. Name a path."
 
 
-def files_of(given: Sequence[str], filters: "Given | None" = None) -> list[Path]:
+def files_of(given: Sequence[str], filters: "FilterOptions | None" = None) -> list[Path]:
     """Every session file that these arguments name. With none, those in the usual folders."""
     if filters or not given:
         from retold.index.queries import files_passing

@@ -1,133 +1,217 @@
-"""Counting each request once, however many logs hold a copy of it."""
+"""Counting each request once, however many files hold a copy of it.
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+The index keeps each session's bill line by line, and added up by model and quarter of an hour.
+Every time zone's days begin on a quarter, so those tallies answer most questions. Single lines are
+looked at only in sessions that overlap, or that a time filter cuts through.
+"""
 
-from retold.index.entries import Entry
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from hashlib import blake2b
+
+from msgspec.structs import astuple, replace
+
 from retold.index.filters import Filters, fits
-from retold.index.index import Index, Log
-from retold.index.requests import Billed
-from retold.index.tallies import QUARTER, Tally, tallies_of, time_of
+from retold.model.value import Value
+from retold.pricing.rates import AtLeast
+from retold.session.spend import Billed, Spend, priced, total
+
+QUARTER = 900
 
 
-class SessionCopy(NamedTuple):
-    """A log that holds a session."""
+class Tally(Spend, frozen=True, array_like=True, kw_only=True):
+    """What one session spent on one model in one quarter of an hour."""
 
-    log: Log
-    entry: Entry
-    superseded: bool
-    """Another log holds the same session, with all the requests that this one has."""
-
-
-def copies_in(logs: Sequence[Log]) -> list[SessionCopy]:
-    """The oldest first, since the oldest of the sessions that share a request made it."""
-    entries = [(log, log.entry) for log in logs if type(log.entry) is Entry]
-    entries.sort(key=lambda pair: (-pair[1].messages, pair[1].path.endswith(".zst"), pair[1].path))
-    kept: dict[Hashable, list[Log]] = {}
-    held = []
-    for log, entry in entries:
-        fuller = kept.setdefault(identity(log, entry), [])
-        superseded = any(_holds(other, log) for other in fuller)
-        fuller += [] if superseded else [log]
-        held.append(SessionCopy(log, entry, superseded))
-    held.sort(key=lambda one: (one.superseded, one.entry.started, one.entry.last_active))
-    return held
+    start: int
+    model: str | None
+    requests: int
+    tool_calls: int
+    without_usage: int
+    unfinished: int
+    surcharged: int
 
 
-def _holds(fuller: Log, log: Log) -> bool:
-    """Two copies of a session may each have been continued in their own way."""
-    return fuller.keys.startswith(log.keys) or set(_keys(fuller)).issuperset(
-        key for key in _keys(log) if key > 0
+class Indexed(Value, frozen=True, array_like=True):
+    """What the index knows of a session, as one file has it."""
+
+    location: bytes
+    path: str
+    """Its location, as it can be printed."""
+    id: str
+    agent: str
+    title: str
+    project: str | None
+    parent: str | None
+    started: float
+    last_active: float
+    """In a session without times, both are when its file was last written."""
+    dated: bool
+    runs: int
+    messages: int
+    subagents: int
+    files: int
+    problems: int
+    inherited: int
+    incomplete: bool
+    keys: bytes
+    """Those of its bill's lines."""
+    tallies: list[Tally] = []
+    superseded: bool = False
+    """Another file that was asked about holds the same session, with all of these requests."""
+
+    @property
+    def identity(self) -> Hashable:
+        """An id alone is not enough: some formats have none but their file's name."""
+        return self.agent, self.id, self.started if self.dated else (self.title, self.keys)
+
+
+def keys_of(lines: Iterable[Billed]) -> bytes:
+    """A number for each line, negative if it is provisional, by which overlaps are found fast."""
+
+    def key(line: Billed) -> int:
+        number = int.from_bytes(blake2b(line.id.encode(errors="replace"), digest_size=7).digest())
+        return -number if line.provisional else number
+
+    return array("q", map(key, lines)).tobytes()
+
+
+def tallies_of(lines: Sequence[Billed], undated: float) -> list[Tally]:
+    groups: defaultdict[tuple[float, str | None], list[int]] = defaultdict(list)
+    for at, line in enumerate(lines):
+        groups[_time(line, undated) // QUARTER, line.model].append(at)
+    spends = priced(lines)
+    return [
+        _tally(int(quarter) * QUARTER, [lines[at] for at in group], [spends[at] for at in group])
+        for (quarter, _), group in groups.items()
+    ]
+
+
+def _tally(start: int, lines: list[Billed], spends: list[Spend]) -> Tally:
+    return Tally(
+        *astuple(total(spends)),
+        start=start,
+        model=lines[0].model,
+        requests=sum([line.requests for line in lines]),
+        tool_calls=sum([line.tool_calls for line in lines]),
+        without_usage=sum([line.lacks_usage for line in lines]),
+        unfinished=sum([line.usage.lower_bound for line in lines if line.usage]),
+        surcharged=sum([type(spent.cost_usd) is AtLeast for spent in spends]),
     )
 
 
-def identity(log: Log, entry: Entry) -> Hashable:
-    """An id alone is not enough: some formats have none but their file's name."""
-    return entry.agent, entry.id, entry.started if entry.dated else (entry.title, log.keys)
+def oldest_first(sessions: Iterable[Indexed]) -> list[Indexed]:
+    """With copies marked, and last. The oldest of the sessions that share a request made it."""
+    kept: dict[Hashable, list[Indexed]] = {}
+    marked = []
+    for one in sorted(sessions, key=lambda s: (-s.messages, s.path.endswith(".zst"), s.path)):
+        fuller = kept.setdefault(one.identity, [])
+        if any(_holds(other, one) for other in fuller):
+            marked.append(replace(one, superseded=True))
+        else:
+            fuller.append(one)
+            marked.append(one)
+    return sorted(marked, key=lambda one: (one.superseded, one.started, one.last_active))
 
 
-def counted_once(
-    index: Index, held: Sequence[SessionCopy], filters: Filters
-) -> tuple[list[list[Tally]], int]:
-    """Each log's own tallies within the filters, and how many requests were left out as copies.
+def _holds(fuller: Indexed, one: Indexed) -> bool:
+    """Two copies of a session may each have been continued in their own way."""
+    return fuller.keys.startswith(one.keys) or set(_keys(fuller)).issuperset(
+        key for key in _keys(one) if key > 0
+    )
 
-    Single requests are looked at only in logs that overlap, or that a time filter cuts through.
+
+def own_lines(
+    sessions: Sequence[Indexed], bill: Callable[[Indexed], list[Billed]], filters: Filters
+) -> tuple[list[list[Billed]], int]:
+    """The lines that each session pays for, and how many requests were left out as copies.
+
+    The sessions are as `oldest_first` gives them. Only lines within the filters are counted.
     """
-    twins = _twins(held)
-    shared = _shared([one.log for at, one in enumerate(held) if at not in twins])
-    requests = {
-        at: index.requests(one.log)
-        for at, one in enumerate(held)
-        if at not in twins
-        and (
-            one.superseded
-            or (shared and not shared.isdisjoint(_keys(one.log)))
-            or _is_cut(one, filters)
-        )
-    }
-    owners: dict[int, int] = {}
-    fullest: dict[int, Billed] = {}
-    for at, found in requests.items():
-        for request in found:
-            owners.setdefault(request.key, at)
-            fullest[request.key] = max(fullest.get(request.key, request), request, key=_fullness)
+    bills = [bill(one) for one in sessions]
+    owners: dict[str, int] = {}
+    fuller: dict[str, Billed] = {}
+    for at, lines in enumerate(bills):
+        for line in lines:
+            if owners.setdefault(line.id, at) != at:
+                fuller[line.id] = max(fuller.get(line.id, line), line, key=_fullness)
 
-    tallies, copies = [], 0
-    for at, (log, entry, superseded) in enumerate(held):
-        if at not in requests:
-            own = _within(log.tallies, filters)
-            copies += sum([tally.requests for tally in own]) if at in twins else 0
-            tallies.append([] if at in twins else own)
-            continue
-        kept = []
-        for request in requests[at]:
-            if filters.covers(time_of(request, entry.started)) and fits(
-                filters.model, request.model
-            ):
-                # A copy taken in mid-response has no usage yet, and so another key.
-                if owners[request.key] != at or (superseded and request.usage is None):
-                    copies += request.requests
-                else:
-                    kept.append(fullest[request.key] if request.key in shared else request)
-        tallies.append(tallies_of(kept, entry.started))
+    own: list[list[Billed]] = [[] for _ in sessions]
+    copies = 0
+    for at, one in enumerate(sessions):
+        for line in bills[at]:
+            if not (filters.covers(_time(line, one.started)) and fits(filters.model, line.model)):
+                continue
+            if owners[line.id] != at or (one.superseded and line.provisional):
+                copies += line.requests
+            elif (copy := fuller.get(line.id)) and _fullness(copy) > _fullness(line):
+                own[at].append(replace(line, usage=copy.usage, tool_calls=copy.tool_calls))
+            else:
+                own[at].append(line)
+    return own, copies
+
+
+def own_tallies(
+    sessions: Sequence[Indexed], bill: Callable[[Indexed], list[Billed]], filters: Filters
+) -> tuple[list[list[Tally]], int]:
+    """The tallies of what `own_lines` gives, got from as few bills as can be."""
+    twins = _twins(sessions)
+    distinct = {at: one for at, one in enumerate(sessions) if at not in twins}
+    shared = _shared(distinct.values())
+    opened = {
+        at: one
+        for at, one in distinct.items()
+        if one.superseded or (shared and not shared.isdisjoint(_keys(one))) or _is_cut(one, filters)
+    }
+    tallies = [_within(one.tallies, filters) for one in sessions]
+    lines, copies = own_lines(list(opened.values()), bill, filters)
+    for (at, one), own in zip(opened.items(), lines, strict=True):
+        tallies[at] = tallies_of(own, one.started)
+    for at in twins:
+        copies += sum([tally.requests for tally in tallies[at]])
+        tallies[at] = []
     return tallies, copies
 
 
-def _twins(held: Sequence[SessionCopy]) -> set[int]:
-    """The logs with nothing of their own, as an archived copy has, which need no closer look."""
+def _twins(sessions: Sequence[Indexed]) -> set[int]:
+    """Those with nothing of their own, as an archived copy has, which need no closer look."""
     first: dict[bytes, int] = {}
     return {
         at
-        for at, one in enumerate(held)
-        if (other := first.setdefault(one.log.keys, at)) != at
-        and held[other].log.tallies == one.log.tallies
+        for at, one in enumerate(sessions)
+        if (other := first.setdefault(one.keys, at)) != at
+        and sessions[other].tallies == one.tallies
     }
 
 
-def _shared(logs: list[Log]) -> set[int]:
+def _shared(sessions: Iterable[Indexed]) -> set[int]:
     seen: set[int] = set()
     shared: set[int] = set()
-    for log in logs:
-        keys = _keys(log).tolist()
+    for one in sessions:
+        keys = _keys(one).tolist()
         shared.update(seen.intersection(keys))
         seen.update(keys)
     return shared
 
 
-def _keys(log: Log) -> memoryview:
-    return memoryview(log.keys).cast("q")
+def _keys(one: Indexed) -> memoryview:
+    return memoryview(one.keys).cast("q")
 
 
-def _fullness(request: Billed) -> tuple[int, int]:
-    return request.usage.output_tokens if request.usage else 0, request.calls
+def _time(line: Billed, undated: float) -> float:
+    return line.time.timestamp() if line.time else undated
 
 
-def _is_cut(one: SessionCopy, filters: Filters) -> bool:
+def _fullness(line: Billed) -> tuple[int, int]:
+    return line.usage.output_tokens if line.usage else 0, line.tool_calls
+
+
+def _is_cut(one: Indexed, filters: Filters) -> bool:
     return any(
         tally.start < bound < tally.start + QUARTER
         for bound in (filters.since, filters.until)
-        if one.entry.started - QUARTER < bound < one.entry.last_active + QUARTER
-        for tally in one.log.tallies
+        if one.started - QUARTER < bound < one.last_active + QUARTER
+        for tally in one.tallies
     )
 
 

@@ -14,7 +14,7 @@ from retold.model.value import Value
 When = str | date | None
 
 
-class Given(TypedDict, total=False):
+class FilterOptions(TypedDict, total=False):
     """The filters as people give them."""
 
     since: When

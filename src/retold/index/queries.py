@@ -1,250 +1,335 @@
-"""The questions that the catalog answers. Each first brings the index up to date."""
+"""The questions that the index answers. Each first brings it up to date.
+
+Encoded as JSON, each answer is what its command prints with `--json`.
+"""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, date, datetime
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
+
+from msgspec.structs import asdict, astuple
 
 from retold.errors import RetoldError, Unreadable
-from retold.index.counting import SessionCopy, copies_in, counted_once, identity
-from retold.index.entries import Entry, Skipped, Unread
-from retold.index.filters import Filters, Given, filters_of, fits
-from retold.index.index import Index, Progress
+from retold.index.counting import Indexed, Tally, oldest_first, own_tallies
+from retold.index.database import Index, Skipped, Track, with_index
+from retold.index.filters import FilterOptions, Filters, filters_of, fits
 from retold.index.places import default_folders
-from retold.index.results import Counted, Found, Listed, Listing, Match, Report, Row
-from retold.index.store import with_store
-from retold.index.tallies import Tally, figures_of
+from retold.model.events import Standing
+from retold.model.value import Value
+from retold.session.spend import Spend, total
 
 T = TypeVar("T")
-Named = str | Path
-"""A file, a folder, or a session's id or the start of one."""
 
 
-def ls(*paths: Named, progress: Progress | None = None, **given: Unpack[Given]) -> Listing:
-    """The sessions at these paths, or in the usual folders, the latest first."""
-    filters = filters_of(**given)
+class Listed(Spend, frozen=True, kw_only=True):
+    """A session, with what it and its subagents spent."""
 
-    def answer(_: Index, held: list[SessionCopy], skipped: list[Skipped]) -> Listing:
-        chosen = [one for one in _passing(held, filters) if not one.superseded]
-        return Listing([_listed(one) for one in chosen], skipped)
+    id: str
+    agent: str
+    title: str
+    project: str | None
+    path: str
+    started_at: datetime
+    last_active_at: datetime
+    runs: int
+    subagents: int
+    problems: int
+    models: list[str]
+    parent: str | None
+    requests: int
+    tool_calls: int
 
-    return _ask(paths, answer, progress)
+
+class Listing(Value, frozen=True):
+    """What `ls` gives."""
+
+    sessions: list[Listed]
+    skipped: list[Skipped]
+
+
+class Match(Value, frozen=True):
+    """A prompt, answer, thought, call or result that holds the text, shown where it first does."""
+
+    session: str
+    title: str
+    agent: str
+    project: str | None
+    path: str
+    run: int | None
+    """Counted from 1. In a subagent, the run that started it."""
+    subagent: str | None
+    message: str
+    kind: str
+    tool: str | None
+    standing: Standing
+    time: datetime | None
+    before: str
+    match: str
+    after: str
+    occurrences: int
+
+
+class Found(Value, frozen=True):
+    """What `search` gives."""
+
+    matches: list[Match]
+    skipped: list[Skipped]
+
+
+class UsageRow(Spend, frozen=True, kw_only=True):
+    """What was spent on one day, model, session or other group."""
+
+    key: str
+    title: str | None
+    """The session's, where rows are sessions."""
+    requests: int
+    tool_calls: int
+
+
+class Counted(Value, frozen=True):
+    """What went into a total, and what did not."""
+
+    sessions: int
+    files: int
+    copies: int
+    """Requests that another file holds too."""
+    inherited: int
+    """Requests in the history that forks and subagents took over from a parent."""
+    without_usage: int
+    unfinished: int
+    """Requests whose final counts were never written."""
+    incomplete_sessions: int
+    surcharged: int
+    """Requests whose cost leaves out a surcharge that has no known rate."""
+
+
+class UsageReport(Value, frozen=True):
+    """What `usage` gives."""
+
+    by: str
+    total: UsageRow
+    rows: list[UsageRow]
+    counted: Counted
+    skipped: list[Skipped]
+
+
+def ls(
+    *paths: str | Path, progress: Track | None = None, **options: Unpack[FilterOptions]
+) -> Listing:
+    """The sessions at these paths or with these ids, or in the usual folders, the latest first."""
+    filters = filters_of(**options)
+    sessions, skipped = _ask(paths, lambda _, *found: found, progress)
+    chosen = _passing(sessions, filters)
+    return Listing([_listed(one) for one in chosen if not one.superseded], skipped)
 
 
 def search(
-    text: str, *paths: Named, progress: Progress | None = None, **given: Unpack[Given]
+    text: str, *paths: str | Path, progress: Track | None = None, **options: Unpack[FilterOptions]
 ) -> Found:
     """Every passage that holds this text, taken literally but in any letter case."""
     from retold.index.text import hits, pattern_of
 
     if not text:
         raise RetoldError("there is no text to search for")
-    filters, pattern = filters_of(**given), pattern_of(text)
+    filters, pattern = filters_of(**options), pattern_of(text)
 
-    def answer(index: Index, held: list[SessionCopy], skipped: list[Skipped]) -> Found:
-        chosen = _passing(held, filters)
-        ids = {one.entry.id for one in chosen}
+    def answer(index: Index, sessions: list[Indexed], skipped: list[Skipped]) -> Found:
+        chosen = _passing(sessions, filters)
+        ids = {one.id for one in chosen}
         matches: list[Match] = []
         shown: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
-        for log, entry, superseded in chosen:
-            seen = shown[identity(log, entry)]
-            for hit in hits(pattern, *index.text(log)):
+        for one in chosen:
+            seen, about = shown[one.identity], (one.id, one.title, one.agent, one.project, one.path)
+            for hit in hits(pattern, *index.text(one)):
                 at = hit.passage
                 place = (at.subagent, at.message, at.kind, hit.before)
                 if (
-                    filters.covers(at.time.timestamp() if at.time else entry.started)
-                    and not (at.standing == "inherited" and entry.parent in ids)
-                    and not (superseded and place in seen)
+                    filters.covers(at.time.timestamp() if at.time else one.started)
+                    and not (at.standing == "inherited" and one.parent in ids)
+                    and not (one.superseded and place in seen)
                 ):
                     seen.add(place)
-                    matches.append(Match.of(entry, hit))
+                    matches.append(Match(*about, *astuple(at)[1:], *astuple(hit)[1:]))
         return Found(matches, skipped)
 
     return _ask(paths, answer, progress, with_text=True)
 
 
 def usage(
-    *paths: Named, by: str = "day", progress: Progress | None = None, **given: Unpack[Given]
-) -> Report:
+    *paths: str | Path,
+    by: str = "day",
+    progress: Track | None = None,
+    **options: Unpack[FilterOptions],
+) -> UsageReport:
     """What was spent, with each request counted once. Days and months are in local time."""
-    if by not in GROUPS:
-        raise RetoldError(f"cannot group by {by!r}: choose from {', '.join(GROUPS)}")
-    filters = filters_of(**given)
+    if by not in _GROUPS:
+        raise RetoldError(f"cannot group by {by!r}: choose from {', '.join(_GROUPS)}")
+    filters = filters_of(**options)
 
-    def answer(index: Index, held: list[SessionCopy], skipped: list[Skipped]) -> Report:
-        held = [one for one in held if _is_from(one.entry, filters)]
-        return _report(by, held, *counted_once(index, held, filters), filters, skipped)
+    def answer(index: Index, sessions: list[Indexed], skipped: list[Skipped]) -> UsageReport:
+        sessions = [one for one in sessions if _is_from(one, filters)]
+        tallies, copies = own_tallies(sessions, index.bill, filters)
+        every = [tally for own in tallies for tally in own]
+        counted = _counted(_passing(sessions, filters), every, copies)
+        spent = _spent(every)
+        if counted.incomplete_sessions or any(one.is_log for one in skipped):
+            spent["lower_bound"] = True
+        whole = UsageRow(key="total", title=None, **spent)
+        return UsageReport(by, whole, _rows(by, sessions, tallies), counted, skipped)
 
     return _ask(paths, answer, progress)
 
 
 def files_passing(
-    paths: Sequence[Named], given: Given, progress: Progress | None = None
+    paths: Sequence[str | Path], options: FilterOptions, progress: Track | None = None
 ) -> list[Path]:
     """The files of the sessions that `ls` gives, and those that could not be read to tell."""
-    filters = filters_of(**given)
-
-    def answer(_: Index, held: list[SessionCopy], skipped: list[Skipped]) -> list[Path]:
-        files = [_file(one) for one in _passing(held, filters) if not one.superseded]
-        return sorted([*files, *(Path(one.path) for one in skipped if one.is_log)])
-
-    return _ask(paths, answer, progress)
+    filters = filters_of(**options)
+    sessions, skipped = _ask(paths, lambda _, *found: found, progress)
+    files = [_location(one) for one in _passing(sessions, filters) if not one.superseded]
+    return sorted([*files, *(Path(one.path) for one in skipped if one.is_log)])
 
 
-def paths_of(named: Sequence[Named], progress: Progress | None = None) -> list[Path]:
+def paths_of(named: Sequence[str | Path], progress: Track | None = None) -> list[Path]:
     return [
         path if name and (path := Path(name).expanduser()).exists() else locate(name, progress)
         for name in map(str, named)
     ]
 
 
-def locate(prefix: str, progress: Progress | None = None) -> Path:
+def locate(prefix: str, progress: Track | None = None) -> Path:
     """Looks in the usual folders, and among the sessions that any earlier command has seen."""
     if not prefix or Path(prefix).name != prefix or ".json" in prefix:
         raise RetoldError(f"{prefix}: no such file or folder")
 
-    def work(index: Index) -> list[SessionCopy]:
-        index.refreshed(default_folders(), False, progress)
-        logs = [
-            log
-            for log in index.stored()
-            if type(log.entry) is Entry and log.entry.id.lower().startswith(prefix.lower())
-        ]
-        paths = [path for log in logs if (path := Path(os.fsdecode(log.path))).exists()]
-        return copies_in(index.refreshed(paths, False, None))
+    def work(index: Index) -> list[Indexed]:
+        index.refreshed(default_folders(), progress=progress)
+        return index.refreshed([*filter(Path.exists, index.files_with(prefix))])[0]
 
-    held = [one for one in _with_index(work) if not one.superseded]
+    sessions = [one for one in oldest_first(with_index(work)) if not one.superseded]
     # Of a session's copies that went different ways, an id names the one that was used last.
-    held.sort(key=lambda one: one.entry.last_active)
-    held = list({identity(one.log, one.entry): one for one in held}.values())
-    found = [one for one in held if one.entry.id == prefix] or [
-        one for one in held if one.entry.id.lower().startswith(prefix.lower())
+    sessions.sort(key=lambda one: one.last_active)
+    sessions = list({one.identity: one for one in sessions}.values())
+    found = [one for one in sessions if one.id == prefix] or [
+        one for one in sessions if one.id.lower().startswith(prefix.lower())
     ]
     if not found:
         raise RetoldError(f"{prefix}: no such file or folder, and no session's id starts with it")
     if len(found) > 1:
-        some = ", ".join(f"{one.entry.id} ({one.entry.path})" for one in found[:3])
+        some = ", ".join(f"{one.id} ({one.path})" for one in found[:3])
         raise RetoldError(
             f"{prefix} could be any of {len(found):,} sessions, such as {some}. "
             "Give more of the id, or the path."
         )
-    return _file(found[0])
+    return _location(found[0])
 
 
 def _ask(
-    paths: Sequence[Named],
-    answer: Callable[[Index, list[SessionCopy], list[Skipped]], T],
-    progress: Progress | None,
+    paths: Sequence[str | Path],
+    answer: Callable[[Index, list[Indexed], list[Skipped]], T],
+    progress: Track | None,
     with_text: bool = False,
 ) -> T:
     roots = paths_of(paths, progress)
 
     def work(index: Index) -> T:
-        logs = index.refreshed(roots or default_folders(), with_text, progress)
-        failed = sorted((log.path, log.entry.skipped) for log in logs if type(log.entry) is Unread)
-        skipped = [one for _, one in failed]
-        if roots and skipped and len(skipped) == len(logs):
-            others = f"none of {len(logs):,} files can be read; " * (len(logs) > 1)
+        sessions, skipped = index.refreshed(roots or default_folders(), with_text, progress)
+        if roots and skipped and not sessions:
+            others = f"none of {len(skipped):,} files can be read; " if skipped[1:] else ""
             raise Unreadable(others + skipped[0].reason)
-        return answer(index, copies_in(logs), skipped)
+        return answer(index, oldest_first(sessions), skipped)
 
-    return _with_index(work)
-
-
-def _with_index(work: Callable[[Index], T]) -> T:
-    return with_store(lambda store: work(Index(store)))
+    return with_index(work)
 
 
-def _file(one: SessionCopy) -> Path:
-    return Path(os.fsdecode(one.log.path))
+def _location(one: Indexed) -> Path:
+    return Path(os.fsdecode(one.location))
 
 
-def _is_from(entry: Entry, filters: Filters) -> bool:
-    return fits(filters.project, entry.project) and fits(filters.agent, entry.agent)
+def _is_from(one: Indexed, filters: Filters) -> bool:
+    return fits(filters.project, one.project) and fits(filters.agent, one.agent)
 
 
-def _passing(held: list[SessionCopy], filters: Filters) -> list[SessionCopy]:
+def _passing(sessions: list[Indexed], filters: Filters) -> list[Indexed]:
     """The latest first, and copies after all the rest."""
     chosen = [
         one
-        for one in held
-        if _is_from(one.entry, filters)
-        and one.entry.last_active >= filters.since
-        and one.entry.started < filters.until
-        and (not filters.model or any(fits(filters.model, t.model) for t in one.log.tallies))
+        for one in sessions
+        if _is_from(one, filters)
+        and one.last_active >= filters.since
+        and one.started < filters.until
+        and (not filters.model or any(fits(filters.model, t.model) for t in one.tallies))
     ]
-    return sorted(chosen, key=lambda one: (one.superseded, -one.entry.last_active))
+    return sorted(chosen, key=lambda one: (one.superseded, -one.last_active))
 
 
-def _listed(one: SessionCopy) -> Listed:
-    entry, tallies = one.entry, one.log.tallies
+def _listed(one: Indexed) -> Listed:
     return Listed(
-        entry.id,
-        entry.agent,
-        entry.title,
-        entry.project,
-        entry.path,
-        datetime.fromtimestamp(entry.started, UTC),
-        datetime.fromtimestamp(entry.last_active, UTC),
-        entry.runs,
-        entry.subagents,
-        entry.problems,
-        list(dict.fromkeys(tally.model for tally in tallies if tally.model)),
-        entry.parent,
-        **figures_of(tallies, entry.incomplete),
+        id=one.id,
+        agent=one.agent,
+        title=one.title,
+        project=one.project,
+        path=one.path,
+        started_at=datetime.fromtimestamp(one.started, UTC),
+        last_active_at=datetime.fromtimestamp(one.last_active, UTC),
+        runs=one.runs,
+        subagents=one.subagents,
+        problems=one.problems,
+        models=list(dict.fromkeys(tally.model for tally in one.tallies if tally.model)),
+        parent=one.parent,
+        **_spent(one.tallies),
     )
 
 
-def _day(start: int) -> str:
-    return date.fromtimestamp(start).isoformat()
+def _spent(tallies: list[Tally]) -> dict[str, Any]:
+    """The fields that `Listed` and `UsageRow` share."""
+    spent = total(tallies)
+    return asdict(spent) | {
+        # So that it reads the same in whatever order the tallies were added.
+        "cost_usd": spent.cost_usd and round(spent.cost_usd, 10),
+        "requests": sum([tally.requests for tally in tallies]),
+        "tool_calls": sum([tally.tool_calls for tally in tallies]),
+    }
 
 
-GROUPS: dict[str, Callable[[Entry, Tally], str | None]] = {
-    "day": lambda entry, tally: _day(tally.start),
-    "month": lambda entry, tally: _day(tally.start)[:7],
-    "model": lambda entry, tally: tally.model,
-    "project": lambda entry, tally: entry.project,
-    "agent": lambda entry, tally: entry.agent,
-    "session": lambda entry, tally: entry.id,
+_GROUPS: dict[str, Callable[[Indexed, Tally], str | None]] = {
+    "day": lambda one, tally: date.fromtimestamp(tally.start).isoformat(),
+    "month": lambda one, tally: date.fromtimestamp(tally.start).isoformat()[:7],
+    "model": lambda one, tally: tally.model,
+    "project": lambda one, tally: one.project,
+    "agent": lambda one, tally: one.agent,
+    "session": lambda one, tally: one.id,
 }
 
 
-def _report(
-    by: str,
-    held: list[SessionCopy],
-    tallies: list[list[Tally]],
-    copies: int,
-    filters: Filters,
-    skipped: list[Skipped],
-) -> Report:
-    key_of = GROUPS[by]
+def _rows(by: str, sessions: list[Indexed], tallies: list[list[Tally]]) -> list[UsageRow]:
+    key_of = _GROUPS[by]
     groups: defaultdict[str, list[Tally]] = defaultdict(list)
-    incomplete: set[str] = set()
-    for (_, entry, superseded), own in zip(held, tallies, strict=True):
+    for one, own in zip(sessions, tallies, strict=True):
         for tally in own:
-            groups[key := key_of(entry, tally) or "unknown"].append(tally)
-            if entry.incomplete and not superseded:
-                incomplete.add(key)
-    passing = _passing(held, filters)
-    sessions = [one.entry for one in passing if not one.superseded]
-    titles = {entry.id: entry.title for entry in sessions} if by == "session" else {}
+            groups[key_of(one, tally) or "unknown"].append(tally)
+    titles = {one.id: one.title for one in reversed(sessions)} if by == "session" else {}
     rows = [
-        Row(key, titles.get(key), **figures_of(group, key in incomplete))
+        UsageRow(key=key, title=titles.get(key), **_spent(group))
         for key, group in sorted(groups.items())
     ]
     if by not in ("day", "month"):
         rows.sort(key=lambda row: (-(row.cost_usd or 0), -row.input_tokens))
-    every = [tally for own in tallies for tally in own]
-    counted = Counted(
+    return rows
+
+
+def _counted(passing: list[Indexed], tallies: list[Tally], copies: int) -> Counted:
+    sessions = [one for one in passing if not one.superseded]
+    return Counted(
         sessions=len(sessions),
-        files=sum([len(one.log.files) for one in passing]),
+        files=sum([one.files for one in passing]),
         copies=copies,
-        inherited=sum([entry.inherited for entry in sessions]),
-        without_usage=sum([tally.without_usage for tally in every]),
-        unfinished=sum([tally.unfinished for tally in every]),
-        incomplete_sessions=sum([entry.incomplete for entry in sessions]),
+        inherited=sum([one.inherited for one in sessions]),
+        without_usage=sum([tally.without_usage for tally in tallies]),
+        unfinished=sum([tally.unfinished for tally in tallies]),
+        incomplete_sessions=sum([one.incomplete for one in sessions]),
+        surcharged=sum([tally.surcharged for tally in tallies]),
     )
-    short = counted.incomplete_sessions > 0 or any(one.is_log for one in skipped)
-    return Report(by, Row("total", None, **figures_of(every, short)), rows, counted, skipped)

@@ -14,12 +14,11 @@ from typing import Any, Literal
 import msgspec
 import zstandard
 
-from retold.index.requests import plausible
 from retold.model.blocks import Reasoning, Text, ToolCall, ToolResult
 from retold.model.events import Standing
 from retold.model.history import Message
 from retold.model.tools import strings_in
-from retold.model.value import Value, json_text
+from retold.model.value import Value, json_text, plausible
 from retold.session.session import Session
 
 PassageKind = Literal["prompt", "answer", "reasoning", "arguments", "result", "context"]
@@ -74,14 +73,14 @@ def _messages(
     numbers: dict[str | None, int] = {
         run.id: n for n, run in enumerate(session.runs, session.first_run)
     }
-    callers = {id(span): numbers[run.id] for run in session.runs for span in run.tree()}
-    for span in session.tree():
+    callers = {id(part): numbers[run.id] for run in session.runs for part in run.tree()}
+    for part in session.tree():
         tools: dict[str | None, str] = {}
-        for message in span.history:
-            if span is session:
+        for message in part.history:
+            if part is session:
                 yield numbers.get(message.run), None, message, tools
             elif message.standing != "inherited":
-                yield callers.get(id(span)), span.meta.id, message, tools
+                yield callers.get(id(part)), part.meta.id, message, tools
 
 
 def _texts(

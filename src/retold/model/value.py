@@ -32,6 +32,10 @@ def is_plausible(time: datetime) -> bool:
     return 1970 < time.year < 3000
 
 
+def plausible(time: datetime | None) -> datetime | None:
+    return time if time and is_plausible(time) else None
+
+
 def json_text(value: object) -> str:
     return msgspec.json.encode(value).decode()
 

@@ -10,12 +10,12 @@ from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 from unicodedata import east_asian_width
 
-from retold.index.results import Listed, Match, Report, Row
-from retold.index.tallies import Figures
+from retold.index.queries import Listed, Match, UsageReport, UsageRow
 from retold.pricing import price_file
 from retold.reports.inert import inert
 from retold.reports.table import Cell, print_table
 from retold.reports.words import dollars, one_line, plural
+from retold.session.spend import Spend
 
 _COLUMNS = ("Requests", "Input", "Cache read", "Cache write", "Output", "Tools", "Cost")
 _MAIN_COLUMNS = ("Input", "Output", "Tools", "Cost")
@@ -52,7 +52,7 @@ def print_sessions(sessions: Sequence[Listed]) -> None:
     )
 
 
-def print_usage(report: Report) -> None:
+def print_usage(report: UsageReport) -> None:
     ids = short_ids([row.key for row in report.rows] if report.by == "session" else [])
     names = [*(_name(row, ids) for row in report.rows), "Total"]
     # A narrow screen gets rounded figures, and then fewer of them.
@@ -77,7 +77,7 @@ def print_usage(report: Report) -> None:
         )
 
 
-def explained(report: Report) -> list[str]:
+def explained(report: UsageReport) -> list[str]:
     """What was counted, what was left out, and why the total may be too low."""
     counted, total = report.counted, report.total
     unread = sum(one.is_log for one in report.skipped)
@@ -158,12 +158,12 @@ def short_ids(ids: Sequence[str]) -> dict[str, str]:
     return short
 
 
-def _name(row: Row, ids: dict[str, str]) -> str:
+def _name(row: UsageRow, ids: dict[str, str]) -> str:
     name = ids.get(row.key, row.key).replace(str(Path.home()), "~", 1)
     return f"{name} {one_line(row.title, 40)}" if row.title else name
 
 
-def _figures(row: Row, brief: bool, columns: Sequence[str]) -> list[str]:
+def _figures(row: UsageRow, brief: bool, columns: Sequence[str]) -> list[str]:
     counts = (row.input_tokens, row.cache_read_tokens, row.cache_write_tokens, row.output_tokens)
     tokens = [_count(count, brief) if row.reported else "?" for count in counts]
     cells = [f"{row.requests:,}", *tokens, f"{row.tool_calls:,}", _cost(row)]
@@ -177,13 +177,13 @@ def _count(count: int, brief: bool) -> str:
     return f"{count:,}"
 
 
-def _cost(figures: Figures) -> str:
+def _cost(figures: Spend) -> str:
     if figures.cost_usd is None:
         return "?"
     return dollars(figures.cost_usd) + "+" * bool(figures.lower_bound or figures.unpriced)
 
 
-def _bars(report: Report, width: int) -> Iterator[str]:
+def _bars(report: UsageReport, width: int) -> Iterator[str]:
     """Of cost or, where nothing has a price, of input."""
     priced = report.total.cost_usd is not None
     sizes = [(row.cost_usd or 0) if priced else row.input_tokens for row in report.rows]

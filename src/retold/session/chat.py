@@ -12,9 +12,9 @@ from typing import Any, Literal
 from retold.model.blocks import Citation, Text, ToolCall
 from retold.model.history import Call, Datum, Message
 from retold.model.secrets import MASK, Masker
+from retold.model.usage import Usage
 from retold.model.value import Json, Value
 from retold.session.session import Run
-from retold.session.spend import added
 
 
 class Wire(Value, frozen=True, omit_defaults=False, rename="camel"):
@@ -109,7 +109,6 @@ def chat(run: Run) -> Chat:
     # Clients demand both times, which some sources do not record.
     created = run.started_at or run.meta.created_at or _EPOCH
     usages = [attempt.usage for attempt in attempts if attempt.usage and attempt.error is None]
-    used = added(usages)
     return Chat(
         id=run.id,
         status=_STATUSES[status],
@@ -119,16 +118,19 @@ def chat(run: Run) -> Chat:
         emitted=[Payload(item.tool, item.payload) for item in items if type(item) is DataItem],
         transcript=items,
         error=error and public_error(error, run),
-        token_usage=TokenUsage(
-            used.input_tokens,
-            used.cache_read_tokens,
-            used.cache_write_tokens,
-            used.output_tokens,
-            used.reasoning_tokens,
-            used.input_tokens + used.output_tokens,
-        )
-        if usages
-        else None,
+        token_usage=_token_usage(usages) if usages else None,
+    )
+
+
+def _token_usage(usages: list[Usage]) -> TokenUsage:
+    """Of the answers alone, as the protocol has it, and so not what the run spent."""
+    return TokenUsage(
+        input := sum(usage.input_tokens for usage in usages),
+        sum(usage.cache_read_tokens for usage in usages),
+        sum(usage.cache_write_tokens for usage in usages),
+        output := sum(usage.output_tokens for usage in usages),
+        sum(usage.reasoning_tokens for usage in usages),
+        input + output,
     )
 
 

@@ -1,8 +1,10 @@
 """The episode of a source that records no outcomes, worked out from its history."""
 
+from dataclasses import replace
+
 from retold.model.episode import Episode, EpisodeUsage
 from retold.session.session import Session
-from retold.session.spend import billed, spend
+from retold.session.spend import charged, spend
 
 _STOP_CAUSES = {"completed": "completed", "stopped": "interrupted", "interrupted": "interrupted"}
 
@@ -12,14 +14,14 @@ def derived(session: Session) -> Episode | None:
         return None
     calls = list(session.calls())
     statuses = [call.status for call in calls]
-    own = spend(session, subagents=())
+    own = spend(replace(session, subagents=[]))
     cached = own.cache_read_tokens + own.cache_write_tokens
     inherited = {message.id for message in session.history if message.standing == "inherited"}
     last = session.runs[-1]
     last_calls = list(last.calls())
     stop_cause = last.stop_cause or _STOP_CAUSES.get(last.status)
     return Episode(
-        turns=sum(attempt.answered for attempt in billed(session.attempts)),
+        turns=sum(attempt.answered for attempt in charged(session.attempts)),
         usage=EpisodeUsage(
             max(0, own.input_tokens - cached),
             own.output_tokens,

@@ -1,16 +1,25 @@
-"""What was spent. Every total says what it leaves out, so unknown is never shown as zero."""
+"""What was spent. Every total says what it leaves out, so unknown is never shown as zero.
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+There is one counter. `billed` turns a session into the lines of its bill, `priced` gives what each
+line spent, and `total` adds those up, for one run or for every session in the index.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from operator import attrgetter
+from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
-from retold.model.history import Request
-from retold.model.usage import Usage
-from retold.model.value import Value
-from retold.pricing import pricer, unpriced_name
+from retold.model.events import Meta
+from retold.model.history import Message, Request
+from retold.model.usage import Totals, Usage
+from retold.model.value import Value, plausible
+from retold.pricing import Pricer, pricer, unpriced_name
 from retold.pricing.rates import AtLeast
-from retold.session.session import Stretch
 
 COUNTS = (
     "input_tokens",
@@ -19,11 +28,16 @@ COUNTS = (
     "cache_write_tokens",
     "reasoning_tokens",
 )
+_UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 
 
 class Spend(Value, frozen=True, omit_defaults=False):
+    """The tokens and cost of some requests, and what is missing from them."""
+
     input_tokens: int = 0
+    """Cache reads and writes are part of it."""
     output_tokens: int = 0
+    """Reasoning is part of it."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
@@ -36,76 +50,193 @@ class Spend(Value, frozen=True, omit_defaults=False):
     """The models whose requests are missing from the cost, each with any tier or modality."""
 
     def __add__(self, other: "Spend") -> "Spend":
-        costs = [cost for cost in (self.cost_usd, other.cost_usd) if cost is not None]
-        return Spend(
-            *(getattr(self, name) + getattr(other, name) for name in COUNTS),
-            sum(costs) if costs else None,  # type: ignore[call-arg]
-            self.reported or other.reported,
-            self.lower_bound or other.lower_bound,
-            tuple(sorted({*self.unpriced, *other.unpriced})),
-        )
+        return total((self, other))
 
 
-def billed(attempts: Iterable[Request]) -> Iterator[Request]:
-    """Withdrawn and failed attempts cost money. Copies do not, nor does a refused request."""
-    for attempt in attempts:
-        began = attempt.usage or attempt.answered or attempt.stop
-        if not attempt.inherited and (began or attempt.error is None):
-            yield attempt
+class Billed(Value, frozen=True, array_like=True):
+    """One line of a bill: a request, or what a source tells of its spend in another way."""
+
+    id: str
+    """Its copies in other files have the same."""
+    time: datetime | None
+    model: str | None
+    usage: Usage | None
+    requests: int = 0
+    tool_calls: int = 0
+    provisional: bool = False
+    """A later copy of its file may give it another id."""
+    accounted: bool = False
+    """It is never priced, and lacks nothing if it has no usage: a stated total covers it."""
+    incomplete: bool = False
+    """Other requests of its session may be missing."""
+    unpriced: tuple[str, ...] = ()
+    """What a source says that its own total leaves out."""
+
+    @property
+    def lacks_usage(self) -> bool:
+        return self.usage is None and not self.accounted
 
 
-def added(usages: list[Usage]) -> Usage:
-    """The counts of several requests together. It has no cost: each is priced alone."""
-    return Usage(
-        sum([usage.input_tokens for usage in usages]),
-        sum([usage.output_tokens for usage in usages]),
-        sum([usage.cache_read_tokens for usage in usages]),
-        sum([usage.cache_write_tokens for usage in usages]),
-        reasoning_tokens=sum([usage.reasoning_tokens for usage in usages]),
-        lower_bound=any(usage.lower_bound for usage in usages),
-    )
+class Billable(Protocol):
+    """A session, or one run of it."""
+
+    meta: Meta
+    history: list[Message]
+    attempts: list[Request]
+    totals: Totals | None
+
+    @property
+    def subagents(self) -> Sequence["Billable"]: ...
+    @property
+    def incomplete(self) -> bool: ...
 
 
-def spend_of(attempts: Iterable[Request]) -> Spend:
+def spend(stretch: Billable) -> Spend:
+    """What it and its subagents spent."""
+    spent = total(priced(billed(stretch)))
+    if stretch.totals and stretch.totals.cost_usd is not None:
+        # The lines add up to this, but for a rounding error that an export would show.
+        return replace(spent, cost_usd=stretch.totals.cost_usd)
+    return spent
+
+
+def spend_of(requests: Iterable[Request]) -> Spend:
+    return total(priced([_line(request, "", None) for request in charged(requests)]))
+
+
+def charged(requests: Iterable[Request]) -> Iterator[Request]:
+    """Withdrawn and failed requests cost money. Copies do not, nor does a refused one."""
+    for request in requests:
+        began = request.usage or request.answered or request.stop
+        if not request.inherited and (began or request.error is None):
+            yield request
+
+
+def billed(stretch: Billable) -> list[Billed]:
+    """Its own lines and its subagents'."""
+    lines = _lines(stretch)
+    if not _is_incomplete(stretch):
+        return lines
+    gap = Billed(f"{stretch.meta.id} gap", None, None, None, provisional=True, accounted=True)
+    return [replace(line, incomplete=True) for line in lines or [gap]]
+
+
+def priced(lines: Sequence[Billed]) -> list[Spend]:
+    """What each line spent, at the prices of its own time."""
     price = pricer()
-    usages, costs, unpriced, silent = [], [], set(), False
-    for attempt in billed(attempts):
-        if attempt.usage is None:
-            silent = True
-            continue
-        usages.append(attempt.usage)
-        cost = price(attempt.model, attempt.time, attempt.usage, attempt.requests)
-        if cost is None:
-            unpriced.add(unpriced_name(attempt.model, attempt.usage))
-        else:
-            costs.append(cost)
-    if not usages:
-        return Spend(lower_bound=silent)
-    total = added(usages)
+    return [_priced(line, price) for line in lines]
+
+
+def total(spends: Sequence[Spend]) -> Spend:
+    if not spends:
+        return Spend()
+    columns = zip(*map(_fields, spends), strict=True)
+    input, output, read, write, reasoning, costs, reported, lower_bound, unpriced = columns
+    known = [cost for cost in costs if cost is not None]
     return Spend(
-        **{name: getattr(total, name) for name in COUNTS},
-        cost_usd=sum(costs) if costs else None,
-        reported=bool(total.input_tokens or total.output_tokens) or not total.lower_bound,
-        lower_bound=silent or total.lower_bound or AtLeast in map(type, costs),
-        unpriced=tuple(sorted(unpriced)),
+        sum(input),
+        sum(output),
+        sum(read),
+        sum(write),
+        sum(reasoning),
+        sum(known) if known else None,
+        any(reported),
+        any(lower_bound),
+        tuple(sorted(set().union(*unpriced))) if any(unpriced) else (),
     )
 
 
-def spend(span: Stretch, subagents: Iterable[Spend] | None = None) -> Spend:
-    """A span's own spend and its subagents', or else the totals that its source states."""
-    parts = map(spend, span.subagents) if subagents is None else subagents
-    total = sum(parts, spend_of(span.attempts))
-    if span.incomplete:
-        total = msgspec.structs.replace(total, lower_bound=True)
-    if (totals := span.totals) is None:
-        return total
-    stated: dict[str, Any] = {
-        name: count for name in COUNTS if (count := getattr(totals, name)) is not None
+_fields = attrgetter(*Spend.__struct_fields__)
+
+
+def _priced(line: Billed, price: Pricer) -> Spend:
+    if (usage := line.usage) is None:
+        return Spend(lower_bound=line.incomplete or line.lacks_usage)
+    cost, unpriced = usage.cost_usd, line.unpriced
+    if not line.accounted and (cost := price(line.model, line.time, usage, line.requests)) is None:
+        unpriced = (unpriced_name(line.model, usage),)
+    # Zero is a count only where a request's final usage says so.
+    is_final = not usage.lower_bound and (line.requests > 0 or not line.accounted)
+    return Spend(
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cache_read_tokens,
+        usage.cache_write_tokens,
+        usage.reasoning_tokens,
+        cost,
+        bool(usage.input_tokens or usage.output_tokens or is_final),
+        line.incomplete or usage.lower_bound or type(cost) is AtLeast,
+        unpriced,
+    )
+
+
+def _lines(stretch: Billable) -> list[Billed]:
+    meta, lines = stretch.meta, []
+    answers: dict[str, Message] = {}
+    for message in stretch.history:
+        if message.standing == "inherited":
+            continue
+        if message.attempt:
+            answers[message.attempt.id] = message
+        elif calls := len(message.calls):
+            id, time = f"{meta.id}/{message.id} {_digest(message)}", plausible(message.time)
+            lines.append(Billed(id, time, meta.model, None, tool_calls=calls, accounted=True))
+    lines += [_line(one, meta.id, answers.get(one.id)) for one in charged(stretch.attempts)]
+    for subagent in stretch.subagents:
+        lines += _lines(subagent)
+    return lines if stretch.totals is None else _as_stated(lines, stretch.totals, meta)
+
+
+def _line(request: Request, session: str, answer: Message | None) -> Billed:
+    """Its id is the response's with the input counts, since gateways and test servers reuse ids."""
+    id = request.response_id or (
+        request.id if _UUID.fullmatch(request.id) else f"{session}/{request.id}"
+    )
+    if usage := request.usage:
+        # Trials of one task may share a session's name and a prompt, but hardly an output.
+        output = "" if request.response_id else usage.output_tokens
+        id = f"{id} {usage.input_tokens} {usage.cache_read_tokens} {output}"
+    elif answer:
+        id = f"{id} {_digest(answer)}"
+    calls, time = len(answer.calls) if answer else 0, plausible(request.time)
+    return Billed(id, time, request.model, usage, request.requests, calls, usage is None)
+
+
+def _digest(message: Message) -> int:
+    return zlib.crc32(msgspec.json.encode(message.content))
+
+
+def _as_stated(lines: list[Billed], totals: Totals, meta: Meta) -> list[Billed]:
+    """The lines, and one more for what the source's own totals differ by."""
+    stated = msgspec.to_builtins(totals)
+    usages = [line.usage for line in lines if line.usage]
+    rest = {
+        name: stated[name] - sum(getattr(usage, name) or 0 for usage in usages)
+        for name in (*COUNTS, "cost_usd")
+        if name in stated
     }
     if totals.cost_usd is not None:
-        stated |= {"cost_usd": totals.cost_usd, "unpriced": totals.unpriced}
-    if totals.input_tokens or totals.output_tokens:
-        stated |= {"reported": True, "lower_bound": totals.lower_bound or span.incomplete}
-    elif totals.lower_bound:
-        stated["lower_bound"] = True
-    return msgspec.structs.replace(total, **stated)
+        lines = [replace(one, accounted=True, unpriced=()) if one.usage else one for one in lines]
+    if _states_tokens(totals):
+        lines = [
+            replace(line, usage=replace(line.usage, lower_bound=False))
+            if line.usage
+            else replace(line, accounted=True)
+            for line in lines
+        ]
+    time, model = (lines[-1].time, lines[-1].model) if lines else (None, meta.model)
+    id, usage = f"{meta.id} {stated} {rest}", Usage(**rest, lower_bound=totals.lower_bound)
+    unpriced = () if totals.cost_usd is None else totals.unpriced
+    last = Billed(id, time, model, usage, provisional=True, accounted=True, unpriced=unpriced)
+    return [*lines, last]
+
+
+def _is_incomplete(stretch: Billable) -> bool:
+    """Stated tokens cover what its subagents' files have lost."""
+    if stretch.incomplete or (stretch.totals and _states_tokens(stretch.totals)):
+        return stretch.incomplete
+    return any(map(_is_incomplete, stretch.subagents))
+
+
+def _states_tokens(totals: Totals) -> bool:
+    return bool(totals.input_tokens or totals.output_tokens)

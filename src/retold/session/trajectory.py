@@ -50,15 +50,10 @@ def transcript(span: Stretch) -> Transcript:
 
 
 def trajectory(span: Stretch) -> atif.Trajectory:
-    return _trajectory(span)[0]
-
-
-def _trajectory(span: Stretch) -> tuple[atif.Trajectory, Spend]:
-    children = [_trajectory(subagent) for subagent in span.subagents]
-    spent = spend(span, [child_spent for _, child_spent in children])
+    children, spent = [trajectory(subagent) for subagent in span.subagents], spend(span)
     refs: Refs = defaultdict(list)
     taken: set[str | None] = set()
-    for subagent, (child, _) in zip(span.subagents, children, strict=True):
+    for subagent, child in zip(span.subagents, children, strict=True):
         if child.trajectory_id in taken:
             child.trajectory_id = f"{child.trajectory_id}-{len(taken)}"
         taken.add(child.trajectory_id)
@@ -83,7 +78,7 @@ def _trajectory(span: Stretch) -> tuple[atif.Trajectory, Spend]:
     tools = [*map(_definition, config.tool_specs)] or None
     # What a source said beside its totals is about all of its runs.
     beside_totals = kept.get("final_metrics") if span.totals else None
-    document = atif.Trajectory(
+    return atif.Trajectory(
         schema_version=atif.VERSION,
         session_id=meta.id,
         trajectory_id=span.id if isinstance(span, Run) else kept.get("trajectory_id", meta.id),
@@ -95,9 +90,8 @@ def _trajectory(span: Stretch) -> tuple[atif.Trajectory, Spend]:
         final_metrics=_final_metrics(spent, len(made), beside_totals),
         continued_trajectory_ref=kept.get("continued_trajectory_ref"),
         extra=kept.get("extra", {}) | {"retold": _marker(span, standing, spent)},
-        subagent_trajectories=[child for child, _ in children] or None,
+        subagent_trajectories=children or None,
     )
-    return document, spent
 
 
 def _standing(span: Stretch) -> list[Message]:

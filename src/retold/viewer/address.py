@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 from retold.index import queries
-from retold.index.filters import Given
-from retold.index.results import Listed, Listing, Match, Report
+from retold.index.filters import FilterOptions
+from retold.index.queries import Listed, Listing, Match, UsageReport
 
 T = TypeVar("T", Listed, Match)
 
@@ -29,14 +29,14 @@ class Sessions:
         self._files: dict[str, Path] = {}
         self._refused = False
 
-    def listing(self, filters: Given) -> Listing:
+    def listing(self, filters: FilterOptions) -> Listing:
         found = queries.ls(*self._roots, **filters)
         return Listing(self._admitted(found.sessions), found.skipped)
 
-    def search(self, text: str, filters: Given) -> list[Match]:
+    def search(self, text: str, filters: FilterOptions) -> list[Match]:
         return self._admitted(queries.search(text, *self._roots, **filters).matches)
 
-    def usage(self, by: str, filters: Given) -> Report:
+    def usage(self, by: str, filters: FilterOptions) -> UsageReport:
         """Of the sessions that a listing has admitted. Whole folders are quicker to ask about."""
         paths = [Path(one.path) for one in self.listing({}).sessions] if self._refused else []
         return queries.usage(*paths or self._roots, by=by, **filters)
@@ -75,9 +75,10 @@ class Address(NamedTuple):
     query: Mapping[str, str] = {}
 
     @property
-    def filters(self) -> Given:
+    def filters(self) -> FilterOptions:
         return cast(
-            Given, {name: self.get(name) for name in Given.__annotations__ if self.get(name)}
+            FilterOptions,
+            {name: self.get(name) for name in FilterOptions.__annotations__ if self.get(name)},
         )
 
     def get(self, name: str) -> str:
@@ -93,7 +94,7 @@ class Address(NamedTuple):
 
     def changed(self, **query: str) -> str:
         """The list as it is now, from its first page, but for these."""
-        kept = {name: self.get(name) for name in ("q", "sort", *Given.__annotations__)}
+        kept = {name: self.get(name) for name in ("q", "sort", *FilterOptions.__annotations__)}
         return self.to("/", **kept | query)
 
     def session(self, path: str, find: str = "") -> str:

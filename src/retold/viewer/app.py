@@ -35,15 +35,15 @@ KEPT = 6
 
 def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
     """The pages, and the chat API with the token as its key."""
-    shelf, watched, start = Sessions(paths), lru_cache(KEPT)(Watched), Address(token)
+    served, watched, start = Sessions(paths), lru_cache(KEPT)(Watched), Address(token)
 
     def file(request: Request) -> Path:
-        if (path := shelf.file(request.path_params["name"])) is None:
+        if (path := served.file(request.path_params["name"])) is None:
             raise HTTPException(404, "There is no such session.")
         return path
 
     def home(request: Request) -> Response:
-        return HTMLResponse(list_page(shelf, Address(token, request.query_params)))
+        return HTMLResponse(list_page(served, Address(token, request.query_params)))
 
     def session(request: Request) -> Response:
         path = file(request)
@@ -66,7 +66,7 @@ def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
         Route("/", home),
         Route("/sessions/{name:path}", session),
         Route("/changes/{name:path}", changes),
-        Mount("", asgi(Files(shelf.threads), key=token, explain=str)),
+        Mount("", asgi(Files(served.threads), key=token, explain=str)),
     ]
     errors = (HTTPException, RetoldError, OSError, RecursionError)
     return guarded(

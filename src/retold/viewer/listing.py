@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import PureWindowsPath
 from typing import TypeVar
 
-from retold.index.entries import Skipped
-from retold.index.results import Listed, Match, Row
+from retold.index.database import Skipped
+from retold.index.queries import Listed, Match, UsageRow
 from retold.reports import words
 from retold.reports.html.chart import Point, chart, short
 from retold.reports.html.markup import Child, Html, el, fold_out
@@ -28,14 +28,14 @@ _SORTS: dict[str, Callable[[Listed], float]] = {
 }
 
 
-def list_page(shelf: Sessions, at: Address) -> Html:
-    every = shelf.listing({})
-    sessions = (shelf.listing(at.filters) if at.filters else every).sessions
+def list_page(served: Sessions, at: Address) -> Html:
+    every = served.listing({})
+    sessions = (served.listing(at.filters) if at.filters else every).sessions
     content: Child
     if text := at.get("q"):
-        content = _found(sessions, shelf.search(text, at.filters), at)
+        content = _found(sessions, served.search(text, at.filters), at)
     elif sessions:
-        content = usage(shelf, sessions, at), _sessions(sessions, at)
+        content = usage(served, sessions, at), _sessions(sessions, at)
     elif at.filters:
         content = el("p.nothing", "No session passes these filters.")
     else:
@@ -98,7 +98,7 @@ def _session(one: Listed, at: Address) -> Html:
         "a.entry",
         el("div", _heading(one, facts, badge("active") if active else None)),
         el("span", f"{one.tool_calls:,}"),
-        el("span", brief_cost(one.spend)),
+        el("span", brief_cost(one)),
         when(one.last_active_at),
         href=at.session(one.path),
     )
@@ -153,7 +153,8 @@ def _hits(matches: list[Match], at: Address) -> Html:
         el("a.entry", el("div", _heading(first, [])), when(first.time), href=address),
         map(hit, matches[:MATCHES_SHOWN]),
         el("a.entry.hit", el("small"), el("small", f"and {more:,} more"), href=address)
-        * (more > 0),
+        if more > 0
+        else None,
     )
 
 
@@ -186,14 +187,14 @@ MAX_DAYS = 180
 FEWEST_BARS, MAX_BARS = 7, 240
 
 
-def usage(shelf: Sessions, sessions: list[Listed], at: Address) -> Child:
-    span = max(one.last_active_at for one in sessions) - min(one.started_at for one in sessions)
-    by = "day" if span.days <= MAX_DAYS else "month"
-    report = shelf.usage(by, at.filters)
+def usage(served: Sessions, sessions: list[Listed], at: Address) -> Child:
+    period = max(one.last_active_at for one in sessions) - min(one.started_at for one in sessions)
+    by = "day" if period.days <= MAX_DAYS else "month"
+    report = served.usage(by, at.filters)
     rows = {row.key: row for row in report.rows if row.key != "unknown"}
     periods = _periods(min(rows), max(rows), 1 if at.get("since") else FEWEST_BARS) if rows else []
 
-    def points(figure: Callable[[Row], float | None]) -> list[Point]:
+    def points(figure: Callable[[UsageRow], float | None]) -> list[Point]:
         return [
             Point(key, figure(rows[key]), at.changed(since=key, until=key))
             if key in rows
@@ -206,7 +207,7 @@ def usage(shelf: Sessions, sessions: list[Listed], at: Address) -> Child:
         ("Sessions", f"{len(sessions):,}", ""),
         ("Tool calls", f"{report.total.tool_calls:,}", ""),
     ]
-    return tiles([*counts, *spend_tiles(report.total.spend)]), el(
+    return tiles([*counts, *spend_tiles(report.total)]), el(
         "div.charts",
         chart(f"Tokens per {by}", tokens, short, "bars"),
         chart(f"Cost per {by}", points(lambda row: row.cost_usd), words.dollars, "bars"),

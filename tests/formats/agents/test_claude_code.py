@@ -8,7 +8,7 @@ import retold
 from retold import scorers as s
 from retold.formats import find, parts_of
 from retold.model.blocks import Opaque, ToolResult
-from retold.session.spend import billed, spend_of
+from retold.session.spend import charged, spend_of
 
 
 @pytest.mark.parametrize("path", samples("logs/claude-code/**/*.jsonl"))
@@ -30,8 +30,8 @@ def test_real_logs(path):
     assert Counter(call.block.name for call in calls) == expected["tool_calls_by_name"]
     assert sum(call.status in ("error", "denied") for call in calls) == expected["tool_errors"]
     assert sum(call.status == "pending" for call in calls) == expected["calls_without_result"]
-    assert len(list(billed(attempts))) == expected["responses"]
-    assert {attempt.model for attempt in billed(attempts)} == set(expected["models"])
+    assert len(list(charged(attempts))) == expected["responses"]
+    assert {attempt.model for attempt in charged(attempts)} == set(expected["models"])
     assert sum(attempt.error is not None for attempt in attempts) == expected["api_errors"]
     assert session.episode.compactions == expected["compactions"]
 

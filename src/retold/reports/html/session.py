@@ -13,7 +13,7 @@ from retold.reports.html.markup import Html, around, el, fold_out
 from retold.reports.html.page import READING_CONTROLS, byline, page, spend_tiles, tiles
 from retold.reports.html.rows import message_id, rows
 from retold.session.session import Session
-from retold.session.spend import billed
+from retold.session.spend import charged
 
 MAX_PROBLEMS = 500
 
@@ -100,7 +100,7 @@ def _charts(session: Session) -> Iterator[Html]:
     context: list[Point] = []
     cost: list[Point] = []
     price = pricer()
-    for turn in billed(session.attempts):
+    for turn in charged(session.attempts):
         if turn.answered:
             label, href = f"turn {len(cost) + 1:,}", f"#{message_id(turn.id)}"
             size = turn.usage.input_tokens if turn.usage and turn.requests == 1 else None

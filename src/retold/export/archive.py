@@ -13,11 +13,10 @@ from typing import IO, Literal
 
 import zstandard
 
-from retold.errors import RetoldError, Unreadable, Unrecognised
+from retold.errors import RetoldError, Unreadable, Unrecognised, is_log
 from retold.formats import attachments_of, find, parts_of, recognise
 from retold.formats.source import MAX_LINE, MAX_RATIO, Source, printable_path
 from retold.home import write_private
-from retold.index.entries import is_log
 from retold.model.value import Value
 from retold.parallel import each_file
 

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from retold.errors import Unreadable
+from retold.errors import Unreadable, is_log
 from retold.formats import read
 from retold.formats.source import printable_path
-from retold.index.entries import is_log
 from retold.model.value import Value
 from retold.providers.outgoing import outgoing
 
