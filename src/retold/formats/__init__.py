@@ -24,7 +24,7 @@ from retold.formats.listing import (
 from retold.formats.protocol import Format, Resumable
 from retold.formats.registry import consult, formats, plug_in_versions, recognise
 from retold.formats.source import Source, Stamp, printable_path
-from retold.model.blocks import Block, ToolCall
+from retold.model.blocks import ToolCall
 from retold.model.events import Event, Responded, RunEnded, Said
 from retold.model.tools import Kind
 from retold.session.session import Session

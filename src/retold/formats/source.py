@@ -175,7 +175,8 @@ class Source:
     ) -> Generator[tuple[int, bytes, T | Misfit | Problem], None, int]:
         decode, first = decoder.decode, number + 1
         try:
-            for number, line in enumerate(lines if number else self._one_on_a_line(lines), first):
+            lines = lines if number else self._one_on_a_line(lines)
+            for number, line in enumerate(lines, first):
                 try:
                     record = decode(line)
                 except (ValueError, RecursionError):
