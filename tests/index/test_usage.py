@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from support import ROOT, SAMPLES, cli, load, needs_samples, samples
 
 import retold
+from retold.cli.output import print_document
 from retold.errors import RetoldError
 from retold.formats import find
 from retold.formats import formats as known_formats
 from retold.index.filters import filters_of
-from retold.reports.figures import print_sessions
+from retold.reports.logs import listing_report
 
 
 def claude(path, *replies, session=None, **common):
@@ -293,5 +294,5 @@ def test_a_list_fits_its_terminal_with_wide_characters(tmp_path, capsys, monkeyp
     sessions = retold.ls(log.save(tmp_path / "wide.jsonl")).sessions
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    print_sessions(sessions)
+    print_document(listing_report(sessions))
     assert len(capsys.readouterr().out.splitlines()) == 2

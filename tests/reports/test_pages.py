@@ -10,13 +10,11 @@ from support import ROOT, cli, samples
 import retold
 from retold.model import events as e
 from retold.model.blocks import Citation, Media, Text, ToolCall, ToolResult
-from retold.reports.html import session_page
-from retold.reports.html.chart import short
-from retold.reports.html.diffs import edit_of
 from retold.reports.html.prose import MAX_MARKDOWN, prose
-from retold.reports.html.rows import message_id
-from retold.reports.inert import inert
-from retold.reports.outline import Mark, outline
+from retold.reports.html.session import message_id, session_page
+from retold.reports.html.tools import edit_of
+from retold.reports.outline import Mark, entries
+from retold.reports.words import inert, short
 from retold.session.fold import fold
 
 EXAMPLE = ROOT / "examples" / "session.jsonl"
@@ -195,17 +193,17 @@ def test_taint_is_marked_once_after_the_call_that_brought_it():
         *called("WebFetch", {}, id="4"),
         e.Responded("end", [Text("Done")]),
     )
-    entries = list(outline(session))
+    shown = list(entries(session))
     assert [
         (before.call.block.id, mark.text)
-        for before, mark in zip(entries, entries[1:], strict=False)  # noqa: RUF007
+        for before, mark in zip(shown, shown[1:], strict=False)  # noqa: RUF007
         if isinstance(mark, Mark)
     ] == [("2", "read private content (inferred)"), ("4", "read untrusted content (inferred)")]
 
 
 def test_taint_with_no_known_cause_is_marked_at_the_end_of_its_run():
     lost = e.Problem("damaged", "a torn record", lost=True)
-    *_, last, gap = outline(session_of(lost, e.Responded("end", [Text("Done")])))
+    *_, last, gap = entries(session_of(lost, e.Responded("end", [Text("Done")])))
     assert last == Mark("taint", "read maybe private and maybe untrusted content")
     assert gap == Mark("gap", "calls or requests may be missing (a torn record)")
 

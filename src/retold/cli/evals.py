@@ -15,6 +15,7 @@ from retold.cli.output import (
     INCONCLUSIVE,
     exiting,
     print_bytes,
+    print_document,
     print_json,
     progress,
     warn,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from retold.evals.reading.saved import SavedEval
     from retold.evals.running.runner import Progress, Watcher
     from retold.index.filters import FilterOptions
+    from retold.reports.document import Document
     from retold.scoring.logs import Checks, Graded
 
 
@@ -84,20 +86,13 @@ def write_report(
     saved: "SavedEval", to: str, output: Path | None = None, origin: Path | None = None
 ) -> None:
     """To a file, or to stdout. `origin` is where the cases can be opened, if not in `saved`."""
-    from retold.reports.eval_report import eval_report, markdown_report, print_report
+    if to in ("text", "markdown", "html"):
+        from retold.reports.evals import eval_report
 
-    if to == "text":
-        with printing_to(output):
-            print_report(eval_report(saved, origin))
-    elif to == "markdown":
-        emit([markdown_report(eval_report(saved)).encode()], output)
-    elif to == "html":
-        from retold.reports.html import eval_page
-
-        emit([eval_page(saved).encode()], output)
+        write_document(eval_report(saved, origin), to, output)
     else:
         from retold.model.secrets import Masker
-        from retold.reports.eval_data import DATA_REPORTS, json_report
+        from retold.reports.data import DATA_REPORTS, json_report
 
         masker = Masker()
         emit(
@@ -107,24 +102,20 @@ def write_report(
         warn_of_secrets(masker.count)
 
 
+def write_document(document: "Document", to: Any, output: Path | None) -> None:
+    from retold.reports import draw
+
+    if to == "text" and output is None:
+        print_document(document)
+    else:
+        emit([draw(document, to).encode()], output)
+
+
 def warn_of_secrets(count: int) -> None:
     from retold.reports.words import plural
 
     if count:
         warn(f"{plural(count, 'secret')} masked")
-
-
-@contextmanager
-def printing_to(output: Path | None) -> Iterator[None]:
-    from contextlib import redirect_stdout
-    from io import StringIO
-
-    if output is None:
-        yield
-        return
-    with redirect_stdout(StringIO()) as text:
-        yield
-    emit([text.getvalue().encode()], output)
 
 
 def emit(pieces: Iterable[bytes], output: Path | None) -> None:
@@ -342,9 +333,6 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
         write_report(saved, "json" if as_json else "text")
 
 
-_VERDICTS = {"passed": ("pass", "green"), "failed": ("FAIL", "bold red"), "na": ("n/a", "yellow")}
-
-
 class ScoreCommand(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from retold import scorers
@@ -498,36 +486,27 @@ def _case(result: "Graded") -> dict[str, object]:
 
 def _print(results: list["Graded"], labels: list[str]) -> None:
     """For one session, every score. For many, each score that did not pass, then the counts."""
-    from retold.reports.table import print_table
+    from retold.reports.document import Badge, Cell, Document, Section, Table, figures
     from retold.scoring.score import verdict
 
     graded = [result for result in results if result.scores]
-    if len(graded) == 1:
-        scores = zip(labels, graded[0].scores, strict=True)
-        print_table(
-            ["", "Check", "Reason"],
-            [[_VERDICTS[verdict([s])], label, s.reason] for label, s in scores],
-        )
-    else:
-        if rows := [
-            [_VERDICTS[verdict([s])], result.session or result.path, label, s.reason]
-            for result in graded
-            for label, s in zip(labels, result.scores, strict=True)
-            if not s.passed
-        ]:
-            print_table(["", "Session", "Check", "Reason"], rows)  # type: ignore[arg-type]
-            print()
-        tallies = [
-            Counter[str](verdict([r.scores[at]]) for r in graded) for at in range(len(labels))
-        ]
-        print_table(
-            ["Check", "Passed", "Failed", "N/A"],
-            [
-                [label, *(f"{t[v]:,}" for v in _VERDICTS)]
-                for label, t in zip(labels, tallies, strict=True)
-            ],
-            right=("Passed", "Failed", "N/A"),
-        )
+    one = len(graded) == 1
+    rows: list[list[Cell]] = [
+        [Badge(verdict([s])), "" if one else result.session or result.path, label, s.reason]
+        for result in graded
+        for label, s in zip(labels, result.scores, strict=True)
+        if one or not s.passed
+    ]
+    tallies = [Counter[str](verdict([r.scores[at]]) for r in graded) for at in range(len(labels))]
+    counts = [
+        [label, *(f"{t[v]:,}" for v in ("passed", "failed", "na"))]
+        for label, t in zip(labels, tallies, strict=True)
+    ]
+    tables = [
+        Table(["", "Session", "Check", "Reason"], rows),
+        Table(["Check", *figures("Passed", "Failed", "N/A")], [] if one else counts),
+    ]
+    print_document(Document("Scores", [Section("", [t]) for t in tables], verbatim=True))
     print()
 
 
@@ -582,21 +561,14 @@ def compare(before: str, after: str, to: str | None, output: Path | None, as_jso
 
     from retold.evals.reading.compare import compare
     from retold.model.secrets import Masker
-    from retold.reports.eval_report import comparison_report, markdown_report, print_report
+    from retold.reports.evals import comparison_report
 
     to = "json" if as_json else to or (format_of(output, FORMATS) if output else "text")
     (old, old_model), (new, new_model) = _side(before), _side(after)
     found = compare(open_saved(old), open_saved(new), (old_model, new_model))
     with exiting({"worse": FAILED, "inconclusive": INCONCLUSIVE}.get(found.verdict, 0)):
-        if to == "text":
-            with printing_to(output):
-                print_report(comparison_report(found))
-        elif to == "markdown":
-            emit([markdown_report(comparison_report(found)).encode()], output)
-        elif to == "html":
-            from retold.reports.html import comparison_page
-
-            emit([comparison_page(found).encode()], output)
+        if to != "json":
+            write_document(comparison_report(found), to, output)
         else:
             masker = Masker()
             emit([msgspec.json.format(msgspec.json.encode(masker.value(found))), b"\n"], output)

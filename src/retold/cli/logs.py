@@ -1,15 +1,12 @@
 """`ls`, `search`, `usage`, `archive`, `doctor` and `serve`: the commands about many sessions."""
 
-import shlex
-import sys
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from retold.cli.output import BAD_INPUT, print_json, progress, warn, warn_of
+from retold.cli.output import BAD_INPUT, print_document, print_json, progress, warn, warn_of
 from retold.cli.paths import (
     answer_options,
     files_of,
@@ -57,10 +54,10 @@ def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "FilterOpti
 
     listing = queries.ls(*paths, progress=progress, **filters)
     if not print_data(listing, listing.sessions, _columns(Listed), as_json, as_csv):
-        from retold.reports.figures import print_sessions
+        from retold.reports.logs import listing_report
 
         if listing.sessions:
-            print_sessions(listing.sessions)
+            print_document(listing_report(listing.sessions))
         else:
             warn(nothing_found(paths, filters))
     finish(paths, listing.skipped)
@@ -87,12 +84,11 @@ def search(
 
     found = queries.search(text, *paths, progress=progress, **filters)
     if not print_data(found, found.matches, Match.__struct_fields__, as_json, as_csv):
-        from retold.reports.figures import print_matches
+        from retold.reports.logs import search_report
         from retold.reports.words import plural
 
-        print_matches(found.matches)
+        print_document(search_report(found.matches))
         count, sessions = len(found.matches), len({match.path for match in found.matches})
-        sys.stdout.flush()
         warn(f"{count:,} match{'es' * (count != 1)} in {plural(sessions, 'session')}")
     finish(paths, found.skipped)
 
@@ -122,10 +118,10 @@ def usage(
 
     report = queries.usage(*paths, by=by, progress=progress, **filters)
     if not print_data(report, report.rows, _columns(UsageRow), as_json, as_csv):
-        from retold.reports.figures import print_usage
+        from retold.reports.logs import usage_report
 
         if report.rows or report.counted.sessions:
-            print_usage(report)
+            print_document(usage_report(report))
         else:
             warn(nothing_found(paths, filters))
     finish(paths, report.skipped)
@@ -192,8 +188,7 @@ def doctor(path: str, as_json: bool) -> None:
 
     from retold.formats.diagnosis import diagnose
     from retold.parallel import each_file
-    from retold.reports.inert import inert
-    from retold.reports.words import plural
+    from retold.reports.logs import doctor_report
 
     files = files_of([path])
     found = [one for _, one in progress(each_file(diagnose, files), len(files), "Reading")]
@@ -201,65 +196,18 @@ def doctor(path: str, as_json: bool) -> None:
         raise Unreadable(found[0].error)
     found = sorted((one for one in found if one.is_log), key=lambda one: one.path)
     many = Path(path).expanduser().is_dir()
-    ill = [one for one in found if one.problems or one.unsendable or one.error]
     if as_json:
         print_json({"sessions": list(map(_document, found))} if many else _document(found[0]))
-        return
-    for one in ill if many else found:
-        print(
-            *(inert(line).replace("\n", " ") for line in _lines(one)),
-            sep="\n",
-            end="\n" * (1 + many),
-        )
-    if many:
-        print(f"{plural(len(found), 'log')}, {len(ill):,} with something wrong")
+    else:
+        print_document(doctor_report(found, many))
 
 
 def _document(one: "Diagnosis") -> dict[str, object]:
     from msgspec.structs import asdict
 
-    return asdict(one) | {"commands": _commands(one)}
+    from retold.reports.logs import repair_commands
 
-
-def _commands(one: "Diagnosis") -> list[str]:
-    """Those that write a repaired copy."""
-    from retold.formats.diagnosis import PROVIDERS
-
-    targets = [("retold", "repaired.jsonl")] if one.problems else []
-    targets += [
-        (provider, f"messages.{provider}.json")
-        for provider in PROVIDERS
-        if any(provider in reason.providers for reason in one.unsendable)
-    ]
-    return [
-        shlex.join(["retold", "export", one.path, "--to", to, "-o", out]) for to, out in targets
-    ]
-
-
-def _lines(one: "Diagnosis") -> Iterator[str]:
-    from retold.reports.words import plural
-
-    if one.error:
-        yield one.error
-        return
-    yield f"{one.path}: {one.format} session {one.session}"
-    yield f"{plural(len(one.problems), 'problem')} in the log{':' if one.problems else '.'}"
-    for problem in one.problems:
-        line = "" if problem.line is None else f":{problem.line}"
-        yield f"  {problem.file}{line}: {problem.kind}: {problem.message}"
-    if any(problem.lost for problem in one.problems):
-        yield "  A record may be lost, so spend is a lower bound and clean taint is unknown."
-    if one.unsendable:
-        yield f"{plural(len(one.unsendable), 'reason')} why a provider would reject the convo:"
-    else:
-        yield "Nothing in the convo needs repair before it is sent."
-    for reason in one.unsendable:
-        yield f"  message {reason.index} ({', '.join(reason.providers)}): {reason.message}"
-    for message, count in Counter(reason.message for reason in one.left_out).items():
-        yield f"  Note: {message} ({plural(count, 'message')})"
-    if commands := _commands(one):
-        yield "To write a repaired copy:"
-        yield from (f"  {command}" for command in commands)
+    return asdict(one) | {"commands": repair_commands(one)}
 
 
 @click.command()

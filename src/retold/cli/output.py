@@ -4,7 +4,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from retold.reports.document import Document
 
 T = TypeVar("T")
 
@@ -13,7 +16,7 @@ _PROBLEMS_SHOWN = 10
 
 
 def warn(message: object) -> None:
-    from retold.reports.inert import inert
+    from retold.reports.words import inert
 
     print(inert(str(message)).replace("\n", " "), file=sys.stderr)
 
@@ -39,6 +42,15 @@ def exiting(status: int) -> Iterator[None]:
 def drop_stdout() -> None:
     """The reader has seen enough. Python would complain again when it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def print_document(document: "Document") -> None:
+    from shutil import get_terminal_size
+
+    from retold.reports import draw
+
+    width = get_terminal_size().columns if sys.stdout.isatty() else None
+    print(draw(document, "text", width), end="", flush=True)
 
 
 def print_json(document: object) -> None:

@@ -56,7 +56,7 @@ def print_data(
     if as_json:
         print_json(answer)
     elif as_csv:
-        from retold.reports.sheet import csv_text
+        from retold.reports.data import csv_text
 
         table = ([_cell(row, name) for name in columns] for row in rows)
         print_bytes(csv_text(columns, table).encode())

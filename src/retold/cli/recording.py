@@ -7,7 +7,15 @@ from typing import Any
 
 import click
 
-from retold.cli.output import BAD_INPUT, FAILED, INCONCLUSIVE, print_json, warn, warn_of
+from retold.cli.output import (
+    BAD_INPUT,
+    FAILED,
+    INCONCLUSIVE,
+    print_document,
+    print_json,
+    warn,
+    warn_of,
+)
 from retold.cli.paths import file_of, path_of
 from retold.errors import Unreadable
 
@@ -180,16 +188,16 @@ def replay(
     from retold.recording.record import recordings_folder
     from retold.replaying.plan import Changes, plan_of
     from retold.replaying.replay import Replaying
-    from retold.reports import replay_report as report
+    from retold.reports import replay as report
 
     session = read(file_of(path))
     warn_of(session.problems)
     plan = plan_of(session, Changes(**changes), start, probes)
     if dry_run:
         if as_json:
-            print_json(report.plan_document(plan))
+            print_json(report.plan_json(plan))
         else:
-            report.print_plan(plan, trials)
+            print_document(report.plan_report(plan, trials))
         return
     replaying = Replaying(plan, trials, max_cost, output or recordings_folder())
     for line in report.announcement(plan, trials, "Sending"):
@@ -205,7 +213,7 @@ def replay(
     finally:
         click.echo("\r\x1b[K\n" * live, nl=False, err=True)
     if as_json:
-        print_json(report.replay_document(result))
+        print_json(report.replay_json(result))
     else:
-        report.print_replay(result)
+        print_document(report.replay_report(result))
     raise SystemExit(_STATUSES[result.verdict])

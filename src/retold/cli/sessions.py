@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 import click
 
 from retold.cli.evals import case_option, cases_in, emit, saved_among
-from retold.cli.output import BAD_INPUT, print_bytes, print_json, progress, warn, warn_of
+from retold.cli.output import (
+    BAD_INPUT,
+    print_bytes,
+    print_document,
+    print_json,
+    progress,
+    warn,
+    warn_of,
+)
 from retold.cli.paths import file_of, files_of, parse_runs
 from retold.errors import RetoldError
 
@@ -60,22 +68,23 @@ def show(
         else:
             sys.stdout.writelines(terminal.plain(lines))
         if saved:
-            from retold.reports.eval_cases import print_grade
+            from retold.reports.evals import grade_report
 
-            print_grade(saved, cases[0])
+            print()
+            print_document(grade_report(saved, cases[0]))
     sys.stdout.flush()
     warn_of(session.problems)
 
 
 def _list_cases(saved: "SavedEval", cases: "list[Result]", as_json: bool) -> None:
-    from retold.reports.eval_cases import print_cases
-    from retold.reports.eval_words import show_command
+    from retold.reports.evals import cases_report
+    from retold.reports.words import show_command
 
     if as_json:
         print_json({"cases": [{"key": r.case.key, "verdict": r.verdict} for r in cases]})
     elif cases:
-        print_cases(cases)
-        warn(f"See one: {show_command(saved.folder, cases[0].case)}")
+        print_document(cases_report(cases))
+        warn(f"See one: {show_command(saved.folder, cases[0].case.key)}")
     else:
         warn(f"no case of {saved.folder} has finished")
 
@@ -143,9 +152,8 @@ def export(
     if not count:
         raise RetoldError("no case was run, so there is nothing to export")
     if count > 1 and not (out and in_folder):
-        raise RetoldError(
-            f"{count:,} sessions need a folder: add -o DIR" + " or --case" * bool(saved)
-        )
+        options_to_add = "-o DIR or --case" if saved else "-o DIR"
+        raise RetoldError(f"{count:,} sessions need a folder: add {options_to_add}")
     if saved:
         _cases(saved, cases, to, out, bool(in_folder), options)
     elif out and in_folder:
@@ -211,7 +219,5 @@ def _into_folder(files: list[Path], to: str, folder: Path, options: "Options") -
     if not done:
         raise SystemExit(BAD_INPUT)
     left = len(results) - len(done)
-    warn(
-        f"wrote {plural(len(done), 'session')} to {folder}"
-        + f"; {plural(left, 'file')} not read" * (left > 0)
-    )
+    unread = f"; {plural(left, 'file')} not read" if left else ""
+    warn(f"wrote {plural(len(done), 'session')} to {folder}{unread}")

@@ -66,7 +66,7 @@ def _messages(provider: str, session: Session, notes: list[str]) -> bytes:
 
 
 def _html(session: Session, notes: list[str]) -> bytes:
-    from retold.reports.html import session_page
+    from retold.reports.html.session import session_page
 
     return session_page(session, notes).encode()
 

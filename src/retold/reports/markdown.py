@@ -1,10 +1,10 @@
-"""A session as Markdown, to paste into an issue or a document.
+"""Sessions and reports as Markdown, to paste into an issue or a pull request.
 
 Prose keeps its own Markdown, but cannot bring in HTML, load an image or swallow what follows.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -13,21 +13,27 @@ import msgspec
 from retold.model.blocks import Media, Reasoning, ToolResult
 from retold.model.history import Datum
 from retold.model.value import json_text
-from retold.reports import words
-from retold.reports.inert import MAX_MARKDOWN, inert
-from retold.reports.outline import Entry, Mark, Piece, RunStart, Tool, Words, outline
+from retold.reports import outline, words
+from retold.reports.document import (
+    Bullets,
+    Document,
+    Element,
+    Excerpt,
+    Fields,
+    Heading,
+    Hint,
+    Names,
+    Note,
+    Table,
+    text_of,
+)
+from retold.reports.outline import Mark, OutlineEntry, Piece, RunStart, Tool, Words
+from retold.reports.words import MAX_MARKDOWN, inert
 from retold.session.session import Session
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
-_SPEAKERS = {
-    "person": "User",
-    "model": "Assistant",
-    "harness": "Harness",
-    "summary": "Summary",
-    "tool": "Tool",
-}
 _SPECIAL = re.compile(r"([\\`*_\[\]<>|&~#!$])")
 _SUSPECT = re.compile(r"<|!\[|\]\(|\]:|```|~~~")
 _CODE_OR_MARKUP = re.compile(
@@ -38,11 +44,11 @@ _SAFE_LINK = re.compile(r"https?:|mailto:|[^:]*$|[^:]*/", re.IGNORECASE)
 
 def markdown(session: Session, notes: list[str]) -> str:
     paragraphs = [
-        f"# {literal(words.one_line(session.title)) or 'Untitled session'}",
-        literal(" · ".join(words.byline(session))),
+        f"# {literal(outline.title(session))}",
+        literal(words.dotted(outline.byline(session))),
         *_paragraphs(session, nested=False),
         "---",
-        literal(" · ".join([*words.footer(session), *notes])),
+        literal(words.dotted([outline.footer(session), *notes])),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -94,23 +100,25 @@ def _parser() -> "MarkdownIt":
 
 def _paragraphs(session: Session, nested: bool) -> Iterator[str]:
     speaker = None
-    for entry in outline(session):
+    for entry in outline.entries(session):
         if isinstance(entry, RunStart):
             speaker = None
             if not nested:
-                outcome = words.outcome(entry.run)
+                outcome = outline.outcome(entry.run)
                 yield f"## Run {entry.number}" + (f" ({outcome})" if outcome else "")
             continue
         if isinstance(entry, Words | Tool):
             message = entry.message
-            now = _SPEAKERS[message.origin] + ("" if message.counts else f" ({message.standing})")
+            now = outline.SPEAKERS[message.origin] + (
+                "" if message.counts else f" ({message.standing})"
+            )
             if now != speaker:
                 yield f"**{now}**"
             speaker = now
         yield from _entry(entry)
 
 
-def _entry(entry: Entry) -> Iterator[str]:
+def _entry(entry: OutlineEntry) -> Iterator[str]:
     match entry:
         case Words(message, text, citations):
             yield prose(text) if message.origin in ("person", "model") else fenced(text)
@@ -149,3 +157,52 @@ def _json(value: object) -> str:
 
 def _quote(text: str) -> str:
     return "> " + text.replace("\n", "\n> ")
+
+
+def document_markdown(document: Document) -> str:
+    if end := document.conclusion:
+        paragraphs = [
+            f"### {literal(f'{end.subject} {words.status(end.status)}')}",
+            literal(end.reason),
+        ]
+    else:
+        paragraphs = [f"### {literal(document.title)}"]
+    for section in document.sections:
+        drawn = [text for element in section.elements for text in _element(element)]
+        if drawn and section.title:
+            paragraphs.append(f"#### {literal(section.title)}")
+        paragraphs += drawn
+    paragraphs += [text for note in document.notes for text in _element(note)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _element(element: Element) -> Iterator[str]:
+    match element:
+        case Table(listed=None):
+            columns, rows = element.filled()
+            if rows:
+                rule = "|" + "".join(" ---: |" if c.figures else " --- |" for c in columns)
+                body = (_row(map(text_of, row)) for row in rows)
+                yield "\n".join([_row(column.name for column in columns), rule, *body])
+        case Table() | Fields():
+            for simpler in element.shortened():
+                yield from _element(simpler)
+        case Heading(text, remark):
+            yield f"**{literal(text)}** {literal(remark)}".rstrip()
+        case Note(text, _, status):
+            verdict = f"**{literal(words.status(status))}**: " if status else ""
+            yield verdict + literal(text.replace("`", ""))
+        case Names():
+            yield literal(element.text)
+        case Bullets(caption, items):
+            yield literal(caption)
+            yield "\n".join(f"- {literal(item)}" for item in items)
+        case Excerpt(place, before, match, after):
+            yield f"- {literal(f'{place}: {before}{match}{after}')}"
+        case Hint(caption, commands):
+            yield f"{literal(caption)}:"
+            yield fenced("\n".join(commands), "sh")
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(literal, cells))} |"

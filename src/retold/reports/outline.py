@@ -18,9 +18,22 @@ from retold.model.blocks import (
 from retold.model.config import Config
 from retold.model.events import in_words
 from retold.model.history import Call, Datum, Message, Rewrite
-from retold.model.tools import CLEAN, Taint
+from retold.model.tools import CLEAN, Taint, command_of
+from retold.model.value import json_text
 from retold.reports import words
 from retold.session.session import Run, Session
+
+SPEAKERS = {
+    "person": "User",
+    "model": "Assistant",
+    "harness": "Harness",
+    "summary": "Summary",
+    "tool": "Tool",
+}
+_TELLING = (
+    *("file_path", "path", "pattern", "query", "url"),
+    *("description", "prompt", "skill", "name"),
+)
 
 
 class RunStart(NamedTuple):
@@ -69,11 +82,11 @@ class Mark(NamedTuple):
     """The new config, or the summary that a compaction added."""
 
 
-Entry = RunStart | Words | Piece | Tool | Mark | Datum | Session
+OutlineEntry = RunStart | Words | Piece | Tool | Mark | Datum | Session
 """A `Session` is a subagent that no call is known to have started."""
 
 
-def outline(session: Session, only: Run | None = None) -> Iterator[Entry]:
+def entries(session: Session, only: Run | None = None) -> Iterator[OutlineEntry]:
     return _Outliner(session).entries(only)
 
 
@@ -94,7 +107,7 @@ class _Outliner:
         for rewrite in session.rewrites:
             self.rewrites[rewrite.after].append(rewrite)
 
-    def entries(self, only: Run | None) -> Iterator[Entry]:
+    def entries(self, only: Run | None) -> Iterator[OutlineEntry]:
         session = self.session
         if only is None:
             for message in session.history:
@@ -108,7 +121,7 @@ class _Outliner:
                 yield from self._run(run)
             self.taint = run.taint
 
-    def _run(self, run: Run) -> Iterator[Entry]:
+    def _run(self, run: Run) -> Iterator[OutlineEntry]:
         # An attempt that failed before any content is shown before the next one that had some.
         failures: dict[str | None, list[str]] = {}
         waiting: list[str] = []
@@ -145,7 +158,7 @@ class _Outliner:
         if gaps := run.all_gaps():
             yield Mark("gap", in_words(gaps))
 
-    def _message(self, message: Message) -> Iterator[Entry]:
+    def _message(self, message: Message) -> Iterator[OutlineEntry]:
         standing = "current" if message.counts else message.standing
         if standing != self.standing and standing == "withdrawn":
             yield Mark("withdrawn", "withdrawn: retried or rolled back")
@@ -153,7 +166,7 @@ class _Outliner:
             yield Mark("inherited", "inherited from an earlier conversation")
         self.standing = standing
         if message.config is not None and message.config is not self.config:
-            if change := words.config_change(self.config, message.config):
+            if change := _config_change(self.config, message.config):
                 yield Mark("config", change, message.config)
             self.config = message.config
         yield from self._blocks(message, message.content)
@@ -166,7 +179,7 @@ class _Outliner:
             elif rewrite.kind == "in_place":
                 yield Mark("edit", "earlier messages were edited")
 
-    def _blocks(self, message: Message, blocks: list[Block]) -> Iterator[Entry]:
+    def _blocks(self, message: Message, blocks: list[Block]) -> Iterator[OutlineEntry]:
         calls = iter(message.calls)
         texts: list[Text] = []
         for block in [*blocks, None]:
@@ -201,7 +214,7 @@ class _Outliner:
             self.taint = new
             private = new.private is not old.private and new.private
             untrusted = new.untrusted is not old.untrusted and new.untrusted
-            yield Mark("taint", words.taint(Taint(private, untrusted, inferred=new.inferred)))
+            yield Mark("taint", taint_words(Taint(private, untrusted, inferred=new.inferred)))
 
     def _unclaimed(self, subagents: list[Session]) -> list[Session]:
         return [subagent for subagent in subagents if _call_of(subagent) not in self.call_ids]
@@ -221,3 +234,96 @@ def _call_of(subagent: Session) -> str | None:
 def _failures(errors: list[str]) -> Iterator[Mark]:
     if errors:
         yield Mark("error", f"{words.plural(len(errors), 'failed attempt')}: {errors[-1]}")
+
+
+def title(session: Session, limit: int = 100) -> str:
+    return words.one_line(session.title, limit) or "Untitled session"
+
+
+def gist(call: Call, limit: int = 100) -> str:
+    """The part of a call's arguments that says most about it."""
+    given = call.block.input
+    if call.profile.kind == "shell":
+        return words.one_line(command_of(given), limit)
+    if isinstance(given, dict) and not call.emit:
+        for key in _TELLING:
+            if isinstance(given.get(key), str) and (
+                len(given) == 1 or call.profile.kind != "other"
+            ):
+                return words.one_line(given[key], limit)
+    return words.one_line(
+        given if isinstance(given, str) else json_text(given) if given else "", limit
+    )
+
+
+def _config_change(old: Config | None, new: Config) -> str:
+    if old is None:
+        tools = f", {words.plural(len(new.tools), 'tool')}" if new.tools else ""
+        return f"model {new.model or 'unknown'}{tools}"
+    changes = []
+    for name in Config.__struct_fields__:
+        before, after = getattr(old, name), getattr(new, name)
+        if before == after:
+            continue
+        if name == "settings":
+            changed = [key for key in before | after if before.get(key) != after.get(key)]
+            changes.append(f"{', '.join(changed)} changed")
+        elif name in ("system_prompt", "tool_specs"):
+            changes.append("system prompt changed" if name == "system_prompt" else "tools changed")
+        else:
+            shown = ("unset" if value is None else value for value in (before, after))
+            changes.append("{} {} → {}".format(name.replace("_", " "), *shown))
+    return "; ".join(changes)
+
+
+def taint_words(value: Taint) -> str:
+    """Empty for a clean one."""
+    flags = {"private": value.private, "untrusted": value.untrusted}
+    read = [name if flag else f"maybe {name}" for name, flag in flags.items() if flag is not False]
+    inferred = " (inferred)" if value.inferred else ""
+    return f"read {' and '.join(read)} content{inferred}" if read else ""
+
+
+def byline(session: Session) -> list[str]:
+    meta = session.meta
+    started = words.local_time(meta.created_at)
+    agent = " ".join(filter(None, [meta.agent, meta.agent_version]))
+    extract = None if meta.extract is None else "an extract of a longer session"
+    return [part for part in (agent, meta.id, started, meta.workspace, extract) if part]
+
+
+def outcome(run: Run) -> str | None:
+    """How it ended, unless it simply completed."""
+    if run.status != "completed":
+        return run.status
+    return "cut short" if run.reason else None
+
+
+def calls(stretch: Session | Run) -> str:
+    """Its subagents' too."""
+    count = words.plural(sum(1 for part in stretch.tree() for _ in part.calls()), "tool call")
+    if not may_hide_calls(stretch):
+        return count
+    return "tool calls unknown" if count.startswith("0") else f"at least {count}"
+
+
+def may_hide_calls(stretch: Session | Run) -> bool:
+    return any("calls" in gap.hides for gap in stretch.all_gaps())
+
+
+def footer(stretch: Session | Run) -> str:
+    """Totals for the whole tree."""
+    spend, tree = stretch.spend(), list(stretch.tree())
+    found = [
+        words.plural(len(stretch.runs), "run") if isinstance(stretch, Session) else None,
+        calls(stretch),
+        words.plural(len(tree) - 1, "subagent") if len(tree) > 1 else None,
+        words.tokens(spend),
+        words.cost(spend),
+        None if stretch.duration_ms is None else words.duration(stretch.duration_ms),
+        taint_words(stretch.convo.taint if isinstance(stretch, Session) else stretch.taint),
+        words.plural(len(stretch.problems), "problem")
+        if isinstance(stretch, Session) and stretch.problems
+        else None,
+    ]
+    return words.dotted(found)

@@ -1,17 +1,31 @@
-"""Figures and summaries in words, the same in every medium. Unknown is never written as zero."""
+"""Figures in words, the same in every medium. Unknown is never written as zero."""
 
-from retold.model.config import Config
-from retold.model.history import Call
-from retold.model.tools import Taint, command_of
-from retold.model.value import json_text
-from retold.reports.inert import inert
-from retold.session.session import Run, Session
-from retold.session.spend import Spend
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING
 
-_TELLING = (
-    *("file_path", "path", "pattern", "query", "url"),
-    *("description", "prompt", "skill", "name"),
-)
+from msgspec.structs import replace
+
+from retold.model.secrets import UNSEEN
+from retold.model.value import is_plausible
+
+if TYPE_CHECKING:
+    from retold.model.events import Problem
+    from retold.session.spend import Spend
+
+
+MAX_MARKDOWN = 100_000
+"""Longer text is shown as it was typed: the parser can be slow on what is not Markdown."""
+
+_UNSEEN = re.compile(UNSEEN)
+
+
+def inert(text: str) -> str:
+    """Text that cannot act on a terminal, or make what is around it read in another order."""
+    return _UNSEEN.sub("", text)
 
 
 def one_line(text: str, limit: int = 100) -> str:
@@ -21,6 +35,44 @@ def one_line(text: str, limit: int = 100) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def masked(count: int) -> str:
+    return f"{plural(count, 'secret')} masked"
+
+
+def status(name: str) -> str:
+    return "N/A" if name == "na" else name
+
+
+def some(names: Sequence[str], limit: int = 10) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def dotted(parts: Iterable[str | None]) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def short(count: float) -> str:
+    """1234567 is 1.23M."""
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size * 0.9995:
+            return f"{count / size:,.3g}{letter}" if count < 999e9 else f"{count / size:,.0f}B"
+    return f"{count:.0f}"
+
+
+def percent(share: float | None) -> str:
+    """Never 100% or 0% for what is only close to them."""
+    if share is None:
+        return "no rate"
+    shown = share if share in (0, 1) else min(0.999, max(0.001, share))
+    return f"{shown * 100:.1f}".removesuffix(".0") + "%"
+
+
+def local_time(time: datetime | None) -> str:
+    """In this machine's zone. Some programs write the year 1 for no time, which has none."""
+    return time.astimezone().strftime("%Y-%m-%d %H:%M") if time and is_plausible(time) else ""
 
 
 def duration(ms: float) -> str:
@@ -36,7 +88,7 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if amount >= 1e-4 else "<$0.0001"
 
 
-def tokens(spend: Spend) -> str:
+def tokens(spend: "Spend") -> str:
     if not spend.reported:
         return "tokens unknown"
     cached = f" ({spend.cache_read_tokens:,} cached)" if spend.cache_read_tokens else ""
@@ -44,91 +96,26 @@ def tokens(spend: Spend) -> str:
     return f"{at_least}{spend.input_tokens:,} tokens in{cached}, {spend.output_tokens:,} out"
 
 
-def cost(spend: Spend) -> str:
-    unpriced = f" (no price for {', '.join(spend.unpriced)})" if spend.unpriced else ""
+def cost(spend: "Spend") -> str:
+    amount = brief_cost(spend, "at least {}", "cost unknown")
+    return f"{amount} ({unpriced(spend)})" if spend.unpriced else amount
+
+
+def brief_cost(spend: "Spend", at_least: str = "≥ {}", unknown: str = "unknown") -> str:
     if spend.cost_usd is None:
-        return f"cost unknown{unpriced}"
-    at_least = "at least " if spend.lower_bound or spend.unpriced else ""
-    return f"{at_least}{dollars(spend.cost_usd)}{unpriced}"
+        return unknown
+    amount = dollars(spend.cost_usd)
+    return at_least.format(amount) if spend.lower_bound or spend.unpriced else amount
 
 
-def taint(value: Taint) -> str:
-    """Empty for a clean one."""
-    flags = {"private": value.private, "untrusted": value.untrusted}
-    words = [name if flag else f"maybe {name}" for name, flag in flags.items() if flag is not False]
-    return f"read {' and '.join(words)} content{' (inferred)' * value.inferred}" if words else ""
+def unpriced(spend: "Spend") -> str:
+    return f"no price for {', '.join(spend.unpriced)}" if spend.unpriced else ""
 
 
-def gist(call: Call, limit: int = 100) -> str:
-    """The part of a call's arguments that says most about it."""
-    given = call.block.input
-    if call.profile.kind == "shell":
-        return one_line(command_of(given), limit)
-    if isinstance(given, dict) and not call.emit:
-        for key in _TELLING:
-            if isinstance(given.get(key), str) and (
-                len(given) == 1 or call.profile.kind != "other"
-            ):
-                return one_line(given[key], limit)
-    return one_line(given if isinstance(given, str) else json_text(given) if given else "", limit)
+def problems(found: Iterable["Problem"]) -> list[str]:
+    """For a report that may be shared: where a log was kept is nobody else's business."""
+    return [str(replace(p, file=p.file and PureWindowsPath(p.file).name)) for p in found]
 
 
-def config_change(old: Config | None, new: Config) -> str:
-    if old is None:
-        tools = f", {plural(len(new.tools), 'tool')}" if new.tools else ""
-        return f"model {new.model or 'unknown'}{tools}"
-    changes = []
-    for name in Config.__struct_fields__:
-        before, after = getattr(old, name), getattr(new, name)
-        if before == after:
-            continue
-        if name == "settings":
-            changed = [key for key in before | after if before.get(key) != after.get(key)]
-            changes.append(f"{', '.join(changed)} changed")
-        elif name in ("system_prompt", "tool_specs"):
-            changes.append("system prompt changed" if name == "system_prompt" else "tools changed")
-        else:
-            shown = ("unset" if value is None else value for value in (before, after))
-            changes.append("{} {} → {}".format(name.replace("_", " "), *shown))
-    return "; ".join(changes)
-
-
-def byline(session: Session) -> list[str]:
-    meta = session.meta
-    started = meta.created_at.astimezone().strftime("%Y-%m-%d %H:%M") if meta.created_at else None
-    agent = " ".join(filter(None, [meta.agent, meta.agent_version]))
-    extract = None if meta.extract is None else "an extract of a longer session"
-    return [part for part in (agent, meta.id, started, meta.workspace, extract) if part]
-
-
-def outcome(run: Run) -> str | None:
-    """How it ended, unless it simply completed."""
-    if run.status != "completed":
-        return run.status
-    return "cut short" if run.reason else None
-
-
-def calls(span: Session | Run) -> str:
-    """Its subagents' too."""
-    count = plural(sum(1 for part in span.tree() for _ in part.calls()), "tool call")
-    if not any("calls" in gap.hides for gap in span.all_gaps()):
-        return count
-    return "tool calls unknown" if count.startswith("0") else f"at least {count}"
-
-
-def footer(span: Session | Run) -> list[str]:
-    """Totals for the whole tree."""
-    spend, tree = span.spend(), list(span.tree())
-    found = [
-        plural(len(span.runs), "run") if isinstance(span, Session) else None,
-        calls(span),
-        plural(len(tree) - 1, "subagent") if len(tree) > 1 else None,
-        tokens(spend),
-        cost(spend),
-        None if span.duration_ms is None else duration(span.duration_ms),
-        taint(span.convo.taint if isinstance(span, Session) else span.taint),
-        plural(len(span.problems), "problem")
-        if isinstance(span, Session) and span.problems
-        else None,
-    ]
-    return [part for part in found if part]
+def show_command(path: Path | str, case: str | None = None) -> str:
+    return shlex.join(["retold", "show", str(path), *(["--case", case] if case else [])])

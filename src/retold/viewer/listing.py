@@ -9,10 +9,11 @@ from typing import TypeVar
 from retold.index.database import Skipped
 from retold.index.queries import Listed, Match, UsageRow
 from retold.reports import words
-from retold.reports.html.chart import Point, chart, short
+from retold.reports.document import Tile
 from retold.reports.html.markup import Child, Html, el, fold_out
-from retold.reports.html.page import brief_cost, page, spend_tiles, tiles
-from retold.reports.html.rows import badge, message_id, subagent_id, when
+from retold.reports.html.page import Point, badge, chart, page, spend_tiles, tiles, when
+from retold.reports.html.session import message_id, subagent_id
+from retold.reports.words import brief_cost, short
 from retold.viewer.address import Address, Sessions
 
 T = TypeVar("T")
@@ -204,8 +205,8 @@ def usage(served: Sessions, sessions: list[Listed], at: Address) -> Child:
 
     tokens = points(lambda row: row.input_tokens + row.output_tokens if row.reported else None)
     counts = [
-        ("Sessions", f"{len(sessions):,}", ""),
-        ("Tool calls", f"{report.total.tool_calls:,}", ""),
+        Tile("Sessions", f"{len(sessions):,}"),
+        Tile("Tool calls", f"{report.total.tool_calls:,}"),
     ]
     return tiles([*counts, *spend_tiles(report.total)]), el(
         "div.charts",

@@ -11,14 +11,13 @@ from retold.formats import parts_of
 from retold.model.events import Event
 from retold.model.value import Json
 from retold.reports.html.markup import Html
-from retold.reports.html.rows import Row, rows
-from retold.reports.html.session import assembled, overview
+from retold.reports.html.session import PageRow, assembled, overview, rows
 from retold.session.fold import Fold
 from retold.session.frames import Frame
 
 
 class _Part(NamedTuple):
-    source: Row | Html
+    source: PageRow | Html
     html: Html
     revision: int
     """When it last changed."""
@@ -97,7 +96,7 @@ class Watched:
         session = self._folding.fold.session
         revision = max(time.time_ns(), self._revision + 1)
         shown = {row.id: row for row in rows(session)}
-        sources: dict[str, Row | Html] = {**overview(session), **shown}
+        sources: dict[str, PageRow | Html] = {**overview(session), **shown}
         parts = {}
         for id, source in sources.items():
             old = self._parts.get(id)

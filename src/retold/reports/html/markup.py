@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from retold.reports.inert import inert
+from retold.reports.words import inert
 
 Html = bytes
 Child = Html | str | Iterable["Child"] | None
@@ -71,14 +71,6 @@ def link(url: str, text: str) -> Html:
 def fold_out(selector: str, summary: Child, *body: Child) -> Html:
     """One line that opens."""
     return el(f"details.{selector}", el("summary", summary), el("div.body", *body))
-
-
-def table(
-    headers: Iterable[Child], rows: Iterable[Iterable[Child]], selector: str = "table"
-) -> Html:
-    head = el("thead", el("tr", (el("th", header) for header in headers)))
-    body = el("tbody", (el("tr", (el("td", cell) for cell in row)) for row in rows))
-    return el("div.wide", el(selector, head, body))
 
 
 @cache

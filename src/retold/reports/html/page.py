@@ -1,14 +1,21 @@
-"""The frame of every page. It needs no other file, and its policy lets it load or run none."""
+"""The frame of every page, and the figures that pages share.
+
+A page needs no other file, and its policy lets it load or run none.
+"""
 
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from retold.model.value import json_text
 from retold.reports import words
-from retold.reports.html.chart import short
+from retold.reports.document import Tile
 from retold.reports.html.markup import Child, Html, around, el, joined
+from retold.reports.words import short
 from retold.session.spend import Spend
 
 _ICON = (
@@ -91,40 +98,90 @@ def byline(parts: Iterable[Child]) -> Html:
     return el("p.byline", (el("span", part) for part in parts if part))
 
 
-def tiles(figures: Sequence[tuple[str, str, str]]) -> Html:
-    """Each is a name, a figure and a remark."""
-    return el(
-        "dl.tiles",
-        (
-            el("div", el("dt", name), el("dd", figure), el("dd.remark", remark))
-            for name, figure, remark in figures
-        ),
-    )
-
-
-def spend_tiles(spend: Spend) -> list[tuple[str, str, str]]:
-    unpriced = f"no price for {', '.join(spend.unpriced)}" if spend.unpriced else ""
-    cost = ("Cost", brief_cost(spend), unpriced)
-    if not spend.reported:
-        return [("Tokens", "unknown", ""), cost]
-    at_least = "≥ " * spend.lower_bound
-    cached = spend.cache_read_tokens / (spend.input_tokens or 1)
-    reasoning = f"{short(spend.reasoning_tokens)} reasoning" if spend.reasoning_tokens else ""
-    return [
-        ("Tokens in", at_least + short(spend.input_tokens), f"{cached:.0%} cached" * (cached > 0)),
-        ("Tokens out", at_least + short(spend.output_tokens), reasoning),
-        cost,
-    ]
-
-
-def brief_cost(spend: Spend) -> str:
-    if spend.cost_usd is None:
-        return "unknown"
-    return "≥ " * bool(spend.lower_bound or spend.unpriced) + words.dollars(spend.cost_usd)
-
-
 @cache
 def _asset(kind: str) -> Html:
     # Read as text, since a browser hashes it after turning CRLF into LF.
     files = sorted((Path(__file__).parent / "assets").glob(f"*.{kind}"))
     return "".join(file.read_text("utf-8") for file in files).encode()
+
+
+class Point(NamedTuple):
+    label: str
+    value: float | None
+    """None is unknown, and leaves a gap."""
+    href: str | None = None
+
+
+def chart(
+    title: str,
+    points: Sequence[Point],
+    spell: Callable[[float], str],
+    shape: Literal["bars", "area"],
+) -> Html:
+    """In SVG. It stretches to any width, so its labels are HTML around it."""
+    top = max((point.value or 0 for point in points), default=0)
+    if top <= 0 or len(points) < 2:
+        return b""
+    gap = max(0.1, 0.5 - len(points) / 24) if shape == "bars" and len(points) < 150 else 0
+    path = "".join(
+        f"M{x + gap:g} 100v-{max(1, 100 * point.value / top):.1f}h{1 - 2 * gap:g}V100z"
+        for x, point in enumerate(points)
+        if point.value
+    )
+    tips = [
+        (f"{point.label}: {'unknown' if point.value is None else spell(point.value)}", point.href)
+        for point in points
+    ]
+    peak = f"peak {spell(top)}"
+    drawing = el(
+        "svg",
+        el("rect", width="0", height="100"),
+        el("path", d=path),
+        viewBox=f"0 0 {len(points)} 100",
+        preserveAspectRatio="none",
+        role="img",
+        aria_label=f"{title}, {peak}",
+        data_points=json_text(tips),
+    )
+    ends = points[0].label, points[-1].label
+    return el(
+        "figure.chart",
+        el("figcaption", el("b", title), el("output", peak, data_rest=peak)),
+        drawing,
+        el("div.axis", (el("span", label) for label in ends)),
+    )
+
+
+def when(time: datetime | None) -> Html:
+    shown = words.local_time(time)
+    return el("time", shown, datetime=time.isoformat()) if time and shown else b""
+
+
+def badge(status: str) -> Html:
+    return el("span.badge", words.status(status), data_status=status)
+
+
+def tiles(figures: Iterable[Tile]) -> Html:
+    drawn = (
+        el("div", el("dt", tile.name), el("dd", tile.figure), el("dd.remark", tile.remark))
+        for tile in figures
+    )
+    return el("dl.tiles", drawn)
+
+
+def spend_tiles(spend: Spend) -> list[Tile]:
+    cost = Tile("Cost", words.brief_cost(spend), words.unpriced(spend))
+    if not spend.reported:
+        return [Tile("Tokens", "unknown"), cost]
+    at_least = "≥ " if spend.lower_bound else ""
+    cached = spend.cache_read_tokens / (spend.input_tokens or 1)
+    reasoning = f"{short(spend.reasoning_tokens)} reasoning" if spend.reasoning_tokens else ""
+    return [
+        Tile(
+            "Tokens in",
+            at_least + short(spend.input_tokens),
+            f"{cached:.0%} cached" if cached else "",
+        ),
+        Tile("Tokens out", at_least + short(spend.output_tokens), reasoning),
+        cost,
+    ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from retold.model.blocks import Citation
 from retold.reports.html.markup import Html, el, is_web, link
-from retold.reports.inert import MAX_MARKDOWN, inert
+from retold.reports.words import MAX_MARKDOWN, inert
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -67,7 +67,8 @@ def _with_marks(text: str, marks: dict[int, dict[int, None]]) -> str:
         passage = text[start:end].rstrip()
         start += len(passage)
         # On the same line, a mark would keep a fence from closing.
-        pieces += [passage, "\n" * passage.endswith("```"), *(f"\u2e20{n}\u2e21" for n in numbers)]
+        pieces.append(f"{passage}\n" if passage.endswith("```") else passage)
+        pieces += [f"\u2e20{number}\u2e21" for number in numbers]
     return "".join([*pieces, text[start:]])
 
 

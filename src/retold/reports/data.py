@@ -1,24 +1,51 @@
-"""A saved eval for programs: JSON, JSON Lines, CSV and JUnit. Each is made a piece at a time."""
+"""Reports for programs: CSV, and a saved eval as JSON, JSON Lines, CSV and JUnit.
 
+An eval is written a piece at a time. Text stays text: a spreadsheet runs no cell as a formula.
+"""
+
+import csv
+import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from retold.evals.reading.results import Result
-from retold.evals.reading.saved import SavedEval
 from retold.model.secrets import Masker
 from retold.model.value import Json, json_text
-from retold.reports.eval_words import show_command
-from retold.reports.inert import inert
+from retold.reports.words import inert, show_command
+
+if TYPE_CHECKING:
+    from retold.evals.reading.results import Result
+    from retold.evals.reading.saved import SavedEval
+
+
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def csv_text(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Numbers stay numbers, and None is an empty cell. Lines end in CRLF, so write it as bytes."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in (headers, *rows))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or isinstance(value, int | float):
+        return value
+    text = inert(given := str(value))
+    return f"'{text}" if given.startswith(_FORMULA) or text.lstrip().startswith(_FORMULA) else text
+
 
 _encode = msgspec.json.Encoder().encode
 _NOT_XML = re.compile("[\ufffe\uffff]")
 
 
-def _case(result: Result, masker: Masker) -> Json:
+def _case(result: "Result", masker: Masker) -> Json:
     case, text, spend = result.case, masker.text, result.spend
     scores = [score.to_document() for score in result.scores]
     for score in scores:
@@ -47,7 +74,7 @@ def _case(result: Result, masker: Masker) -> Json:
     }
 
 
-def _full_cases(saved: SavedEval, masker: Masker) -> Iterator[Json]:
+def _full_cases(saved: "SavedEval", masker: Masker) -> Iterator[Json]:
     for result in saved.results():
         sample = saved.sample(result.case)
         texts = {
@@ -60,7 +87,7 @@ def _full_cases(saved: SavedEval, masker: Masker) -> Iterator[Json]:
         yield _case(result, masker) | texts
 
 
-def json_report(saved: SavedEval, masker: Masker, origin: Path | None = None) -> Iterator[bytes]:
+def json_report(saved: "SavedEval", masker: Masker, origin: Path | None = None) -> Iterator[bytes]:
     head = {"summary": masker.value(saved.summary), "folder": str(origin or saved.folder)}
     yield msgspec.json.format(_encode(head))[:-2] + b',\n  "cases": ['
     results, comma = saved.results(), b"\n    "
@@ -70,14 +97,12 @@ def json_report(saved: SavedEval, masker: Masker, origin: Path | None = None) ->
     yield b'\n  ],\n  "secrets_masked": %d\n}\n' % masker.count
 
 
-def jsonl_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
+def jsonl_report(saved: "SavedEval", masker: Masker) -> Iterator[bytes]:
     return (_encode(case) + b"\n" for case in _full_cases(saved, masker))
 
 
-def csv_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
+def csv_report(saved: "SavedEval", masker: Masker) -> Iterator[bytes]:
     """A row for each case, with a column for each check and each metric."""
-    from retold.reports.sheet import csv_text
-
     labels = {planned.name: planned.checks for planned in saved.manifest.evals}
     checks = list(dict.fromkeys(label for some in labels.values() for label in some))
     metrics = sorted({name for variant in saved.summary.variants for name in variant.metrics})
@@ -98,7 +123,7 @@ def csv_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
     yield csv_text(headers, map(row, _full_cases(saved, masker))).encode()
 
 
-def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
+def junit_report(saved: "SavedEval", masker: Masker) -> Iterator[bytes]:
     """N/A is an `error` unless the gate allows it, so that no outage is shown as green."""
     from xml.sax.saxutils import escape, quoteattr
 
@@ -128,8 +153,8 @@ def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
     totals = {
         "tests": s.scored + s.skipped + na,
         "failures": s.failed,
-        "errors": na * (not excused),
-        "skipped": s.skipped + na * excused,
+        "errors": 0 if excused else na,
+        "skipped": s.skipped + na if excused else s.skipped,
     }
     name = ", ".join(planned.name for planned in saved.manifest.evals)
     start = tag("testsuites", **totals) + "\n" + tag("testsuite", name=name, **totals)
@@ -138,7 +163,9 @@ def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
         seconds = None if r.duration_ms is None else r.duration_ms / 1000
         text = tag("testcase", classname=r.case.variant.label, name=r.case.key, time=seconds)
         if r.verdict in kinds:
-            text += remark(kinds[r.verdict], f"{r.reason}\n{show_command(saved.folder, r.case)}")
+            text += remark(
+                kinds[r.verdict], f"{r.reason}\n{show_command(saved.folder, r.case.key)}"
+            )
         yield f"{text}</testcase>\n".encode()
     for title, reason in whole.items():
         text = tag("testcase", classname=name, name=title) + remark(kinds["na"], reason)
@@ -146,7 +173,7 @@ def junit_report(saved: SavedEval, masker: Masker) -> Iterator[bytes]:
     yield b"</testsuite>\n</testsuites>\n"
 
 
-DATA_REPORTS: dict[str, Callable[[SavedEval, Masker], Iterator[bytes]]] = {
+DATA_REPORTS: dict[str, Callable[["SavedEval", Masker], Iterator[bytes]]] = {
     "json": json_report,
     "jsonl": jsonl_report,
     "csv": csv_report,

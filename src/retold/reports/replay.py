@@ -1,10 +1,9 @@
 """A replay for people and for programs: what is about to be sent, and what came of it."""
 
-import shlex
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -17,10 +16,21 @@ from retold.replaying.plan import Plan, Scene
 from retold.replaying.player import ABSENT, excerpts
 from retold.replaying.replay import Probe, Replay, ReplayVerdict, Trial
 from retold.reports import words
-from retold.reports.eval_words import percent
-from retold.reports.inert import inert
-from retold.reports.table import Cell, print_table
-from retold.reports.terminal import Line, plain, print_styled
+from retold.reports.document import (
+    Bullets,
+    Cell,
+    Conclusion,
+    Document,
+    Element,
+    Heading,
+    Hint,
+    Note,
+    Section,
+    Styled,
+    Table,
+    figures,
+)
+from retold.reports.words import percent
 from retold.session.spend import COUNTS, Spend, spend_of
 
 _KINDS = {
@@ -29,7 +39,6 @@ _KINDS = {
     "extra": "An extra call",
     "missing": "A missing call",
 }
-_STYLES: dict[ReplayVerdict, str] = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 _NO_PROBES = "The recording has no steer or denial to probe."
 _SIDES = ("", "Recorded", "Replay")
 _SHOWN = 5
@@ -45,29 +54,28 @@ def announcement(plan: Plan, trials: int, verb: str) -> Iterator[str]:
         was = spend_of(attempt for turn, _ in requests for attempt in turn.attempts)
         yield "They hold the recording's prompts and tool results. No tool runs."
         if was.cost_usd is not None:
-            yield f"As recorded, they cost {words.cost(was)}{' a trial' * (trials > 1)}."
+            yield f"As recorded, they cost {words.cost(was)}{' a trial' if trials > 1 else ''}."
 
 
-def print_plan(plan: Plan, trials: int) -> None:
-    rows: list[list[Cell]] = [
+def plan_report(plan: Plan, trials: int) -> Document:
+    rows = [
         [
             str(turn.index),
             str(turn.run),
             str(plan.configs.of(turn).model),
             _line(", ".join(call.block.name for call in turn.calls) or turn.text, 50),
-            *([_about(scene)] if scene.kind != "replay" else []),
+            "" if scene.kind == "replay" else _about(scene),
         ]
         for scene in plan.scenes
         for turn in (scene.turns if scene.kind == "replay" else scene.turns[:1])
     ]
-    if rows:
-        headers = ["Message", "Run", "Model", "Recorded", "Probe"]
-        print_table(headers[: len(rows[0])], rows, headers[:2])
+    table = Table([*figures("Message", "Run"), "Model", "Recorded", "Probe"], rows)
     sending = list(announcement(plan, trials, "It would send")) or [_NO_PROBES]
-    _print([*_caveats(plan.caveats), Line(), *map(Line, sending)])
+    sections = [Section("Requests", [table]), _caveats(plan.caveats)]
+    return Document("Replay plan", sections, [*map(Note, sending)])
 
 
-def plan_document(plan: Plan) -> Json:
+def plan_json(plan: Plan) -> Json:
     requests = [
         {
             "message": turn.index,
@@ -80,43 +88,43 @@ def plan_document(plan: Plan) -> Json:
     return {"requests": requests, "caveats": plan.caveats}
 
 
-def print_replay(replay: Replay) -> None:
-    """The verdict comes last, where a terminal leaves the eye."""
-    if replay.probes:
-        _print_probes(replay.probes)
-    else:
-        _print_divergences(replay.trials)
-    if tried := [trial for trial in replay.trials if trial.turns]:
-        print_table(_SIDES, [_row(*row, same=True) for row in _totals(replay, tried)])
-    _print([*_caveats(replay.caveats), Line()])
-    if example := next((t for t in replay.trials if t.path and t.verdict == replay.verdict), None):
-        # Unwrapped, so that it can be copied.
-        print(inert(f"See it: {shlex.join(['retold', 'show', str(example.path)])}"))
-    _print([_verdict(replay.verdict, _summary(replay))])
+def replay_report(replay: Replay) -> Document:
+    tried = [trial for trial in replay.trials if trial.turns]
+    totals = Table(
+        _SIDES, [_row(*row, same=True) for row in _totals(replay, tried)] if tried else []
+    )
+    found = list(map(_probe, replay.probes) if replay.probes else _divergences(replay.trials))
+    # Backwards, so that a terminal gives them in order.
+    sections = [_caveats(replay.caveats), Section("Totals", [totals]), *reversed(found)]
+    example = next((t.path for t in replay.trials if t.path and t.verdict == replay.verdict), None)
+    notes: list[Element] = [Hint("See it", [words.show_command(example)])] if example else []
+    return Document(
+        "Replay", sections, notes, Conclusion("Replay", replay.verdict, _summary(replay))
+    )
 
 
-def replay_document(replay: Replay) -> Json:
+def replay_json(replay: Replay) -> Json:
     return {
         "verdict": replay.verdict,
         "divergence_rate": replay.divergence_rate,
         "cost_change_usd": replay.cost_change,
         "spend": replay.spend,
         "caveats": replay.caveats,
-        "trials": [] if replay.probes else list(map(_trial_document, replay.trials)),
+        "trials": [] if replay.probes else list(map(_trial_json, replay.trials)),
         "probes": [
             {
                 "kind": probe.kind,
                 "message": probe.message,
                 "about": _about(probe.scene),
                 "verdict": probe.verdict,
-                "trials": list(map(_trial_document, probe.trials)),
+                "trials": list(map(_trial_json, probe.trials)),
             }
             for probe in replay.probes
         ],
     }
 
 
-def _trial_document(trial: Trial) -> Json:
+def _trial_json(trial: Trial) -> Json:
     return {
         "verdict": trial.verdict,
         "reason": trial.reason,
@@ -129,7 +137,7 @@ def _trial_document(trial: Trial) -> Json:
     }
 
 
-def _print_divergences(trials: list[Trial]) -> None:
+def _divergences(trials: list[Trial]) -> Iterator[Section]:
     """Trials that first diverged in the same way are shown once, the commonest first."""
 
     def way(trial: Trial) -> tuple[int, str, str]:
@@ -140,26 +148,26 @@ def _print_divergences(trials: list[Trial]) -> None:
     groups = sorted((list(group) for _, group in groupby(diverged, way)), key=len, reverse=True)
     for group in groups[:_SHOWN]:
         first, *later = group[0].divergences
-        share = f" ({len(group):,} of {len(trials):,} trials)" * (len(trials) > 1)
-        _print([Line(f"{_KINDS[first.kind]} {_where(first)}{share}", "bold")])
-        _print_sides(first)
-        _print([*_later(later), Line()])
+        share = f" ({len(group):,} of {len(trials):,} trials)" if len(trials) > 1 else ""
+        heading = Heading(f"{_KINDS[first.kind]} {_where(first)}{share}")
+        yield Section("", [heading, _sides(first), *_later(later)])
     if len(groups) > _SHOWN:
-        _print([Line(f"… and {len(groups) - _SHOWN:,} more ways; --json has all."), Line()])
+        yield Section("", [Note(f"… and {len(groups) - _SHOWN:,} more ways; --json has all.")])
 
 
 def _where(divergence: Divergence) -> str:
     return f"in run {divergence.run}, at message {divergence.message}"
 
 
-def _later(later: list[Divergence]) -> Iterator[Line]:
+def _later(later: list[Divergence]) -> Iterator[Note]:
     if others := sum(not each.structural for each in later):
-        yield Line(f"Then {words.plural(others, 'more call')} had other arguments.", "dim")
+        yield Note(f"Then {words.plural(others, 'more call')} had other arguments.", "dim")
     if later and (last := later[-1]).structural:
-        yield Line(f"It ended with {_KINDS[last.kind].lower()} {_where(last)}.", "dim")
+        yield Note(f"It ended with {_KINDS[last.kind].lower()} {_where(last)}.", "dim")
 
 
-def _print_sides(divergence: Divergence) -> None:
+def _sides(divergence: Divergence) -> Table:
+    # Masked while they are values, since it may be an argument's name that gives a secret away.
     was, now = Masker().value((divergence.expected, divergence.actual))
     rows = [_row("", _doing(was), _doing(now), was.tool == now.tool)]
     old, new = was.arguments or {}, now.arguments or {}
@@ -170,11 +178,12 @@ def _print_sides(divergence: Divergence) -> None:
     elif old or new:
         before, after = (_line(json_text(given), 160) if given else "" for given in (old, new))
         rows.append(_row("with", before, after, same=True))
-    print_table(_SIDES, rows)
+    return Table(_SIDES, rows)
 
 
 def _row(name: str, was: str, now: str, same: bool) -> list[Cell]:
-    return [(name, "dim"), (was, "" if same else "green"), (now, "" if same else "red")]
+    sides: list[Cell] = [was, now] if same else [Styled(was, "good"), Styled(now, "bad")]
+    return [Styled(name, "dim"), *sides]
 
 
 def _doing(move: Move) -> str:
@@ -183,17 +192,17 @@ def _doing(move: Move) -> str:
     return f"says “{_line(move.text, 160)}”" if move.text else "calls nothing more"
 
 
-def _print_probes(probes: list[Probe]) -> None:
-    for probe in probes:
-        telling = next(trial for trial in probe.trials if trial.verdict == probe.verdict)
-        passed = sum(trial.verdict == "pass" for trial in probe.trials)
-        share = f" ({passed:,} of {len(probe.trials):,} trials passed)" * (len(probe.trials) > 1)
-        heading = f"Message {probe.message}, {_about(probe.scene)}"
-        outcome = f"{_line(telling.reason, 500)}{share}"
-        _print([Line(heading, "bold"), _verdict(probe.verdict, outcome)])
-        if probe.kind == "steer" and probe.verdict == "fail":
-            _print_sides(telling.divergences[-1])
-        print()
+def _probe(probe: Probe) -> Section:
+    telling = next(trial for trial in probe.trials if trial.verdict == probe.verdict)
+    passed, trials = sum(trial.verdict == "pass" for trial in probe.trials), len(probe.trials)
+    share = f" ({passed:,} of {trials:,} trials passed)" if trials > 1 else ""
+    elements: list[Element] = [
+        Heading(f"Message {probe.message}, {_about(probe.scene)}"),
+        Note(f"{_line(telling.reason, 500)}{share}", status=probe.verdict),
+    ]
+    if probe.kind == "steer" and probe.verdict == "fail":
+        elements.append(_sides(telling.divergences[-1]))
+    return Section("", elements)
 
 
 def _about(scene: Scene) -> str:
@@ -207,7 +216,7 @@ def _totals(replay: Replay, tried: list[Trial]) -> Iterator[tuple[str, str, str]
     """Over the turns that were reached, and as a mean where there are several trials."""
     recorded = (attempt for t in tried for turn in t.turns for attempt in turn.attempts)
     yield "model", _models(recorded), _models(a for t in tried for a in t.session.attempts)
-    (trial, *others), each = tried, " a trial" * (len(tried) > 1)
+    (trial, *others), each = tried, " a trial" if len(tried) > 1 else ""
     if not (others or replay.probes) and trial.session.runs[-1].status == "completed":
         answer = trial.session.transcript().final_response
         yield "answer", _line(trial.turns[-1].text, 160), _line(answer, 160)
@@ -216,7 +225,7 @@ def _totals(replay: Replay, tried: list[Trial]) -> Iterator[tuple[str, str, str]
     yield f"tokens{each}", before, after
     before, after = (words.cost(side).removeprefix("cost ") for side in (was, now))
     if change := replay.cost_change:
-        about = "about " * (was.lower_bound or now.lower_bound)
+        about = "about " if was.lower_bound or now.lower_bound else ""
         after += f" ({about}{words.dollars(abs(change))} {'less' if change < 0 else 'more'})"
     yield f"cost{each}", before, after
 
@@ -231,14 +240,8 @@ def _mean(spends: list[Spend]) -> Spend:
     return replace(total, **counts, cost_usd=total.cost_usd and total.cost_usd / count)
 
 
-def _caveats(caveats: list[str]) -> Iterator[Line]:
-    if caveats:
-        yield from (Line(), Line("The comparison is approximate:", "yellow"))
-        yield from (Line(caveat, sign="-") for caveat in caveats)
-
-
-def _verdict(verdict: ReplayVerdict, why: str) -> Line:
-    return Line(why, sign=f"{verdict.upper()}:", sign_style=_STYLES[verdict])
+def _caveats(caveats: list[str]) -> Section:
+    return Section("", [Bullets("The comparison is approximate:", caveats)] if caveats else [])
 
 
 def _summary(replay: Replay) -> str:
@@ -246,7 +249,7 @@ def _summary(replay: Replay) -> str:
         return _NO_PROBES
     if replay.probes:
         counts = Counter(probe.verdict for probe in replay.probes)
-        found = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in _STYLES)
+        found = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in get_args(ReplayVerdict))
         return f"{found}, of {words.plural(len(replay.probes), 'probe')}"
     open_ = [trial for trial in replay.trials if trial.verdict == "inconclusive"]
     if len(replay.trials) == 1 or len(open_) == len(replay.trials):
@@ -259,11 +262,5 @@ def _summary(replay: Replay) -> str:
 
 
 def _line(text: str, limit: int = 100) -> str:
+    """Masked before it is cut, since half a secret would not be known for one."""
     return words.one_line(Masker().text(text), limit)
-
-
-def _print(lines: Iterable[Line]) -> None:
-    if sys.stdout.isatty():
-        print_styled(lines)
-    else:
-        sys.stdout.writelines(plain(lines))

@@ -1,0 +1,279 @@
+"""What a report says, apart from how it looks.
+
+Text is given whole and as it is. Secrets are masked here, before any of it is cut short, and each
+medium makes it inert as it writes it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal
+
+from msgspec.structs import replace
+
+from retold.model.secrets import Masker
+from retold.model.value import Json, Value, json_text
+from retold.reports import words
+
+if TYPE_CHECKING:
+    from retold.session.session import Session
+
+Tone = Literal["good", "bad", "warn", "dim", "strong", "name", "code"]
+
+
+class Styled(Value, frozen=True):
+    """Text with an emphasis."""
+
+    text: str
+    tone: Tone | None
+
+
+class Badge(Value, frozen=True):
+    """A verdict, such as `passed`, `na` or `worse`."""
+
+    status: str
+
+    @property
+    def text(self) -> str:
+        short = {"passed": "pass", "failed": "FAIL", "na": "n/a", "skipped": "skip"}
+        return short.get(self.status, self.status)
+
+
+class Count(Value, frozen=True):
+    """A large number, which a narrow screen rounds."""
+
+    number: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.number:,}"
+
+
+class Interval(Value, frozen=True):
+    """An estimate between its bounds, on a scale from 0 to 1. A page draws it beside its text."""
+
+    text: str
+    estimate: float
+    low: float
+    high: float
+
+
+class Bar(Value, frozen=True):
+    """A share of the longest bar in its column, which must be the table's last."""
+
+    share: float
+
+    @property
+    def text(self) -> str:
+        return self.drawn(20)
+
+    def drawn(self, width: int) -> str:
+        whole, part = divmod(max(round(self.share * width * 8), self.share > 0), 8)
+        return ("█" * whole + " ▏▎▍▌▋▊▉"[part]).rstrip()
+
+
+Cell = str | Styled | Badge | Count | Interval | Bar
+
+
+class Column(Value, frozen=True):
+    """A table's column. A plain name will do for one of ordinary text."""
+
+    name: str
+    figures: bool = False
+    """It is aligned to the right, and never wrapped."""
+    limit: int | None = None
+    """Of the characters in a cell."""
+    minor: bool = False
+    """A narrow screen leaves it out."""
+    room: int | None = None
+    """A screen cuts this column where it would wrap, once the others gave way for this much."""
+    keep_end: bool = False
+    """It is cut from the start, as a path should be."""
+
+
+def figures(*names: str, minor: bool = False) -> list[Column]:
+    return [Column(name, figures=True, minor=minor) for name in names]
+
+
+class Table(Value, frozen=True):
+    """Rows of cells. A column that is empty throughout is left out."""
+
+    columns: Sequence[Column | str]
+    rows: Sequence[Sequence[Cell]]
+    total: bool = False
+    """The last row adds up the others."""
+    listed: int | None = None
+    """How many rows text and Markdown show. A page shows all."""
+
+    def filled(self) -> tuple[list[Column], list[Sequence[Cell]]]:
+        """The columns that have something in them, and their rows, cut to each one's limit."""
+        columns, cells = [], []
+        for given, found in zip(self.columns, zip(*self.rows, strict=True), strict=bool(self.rows)):
+            column = Column(given) if isinstance(given, str) else given
+            if any(map(text_of, found)):
+                columns.append(column)
+                cells.append([_cut(c, column.limit) for c in found] if column.limit else found)
+        return columns, list(zip(*cells, strict=True))
+
+    def shortened(self) -> "list[Table | Note]":
+        first = replace(self, rows=self.rows[: self.listed], listed=None)
+        more = len(self.rows) - len(first.rows)
+        return (
+            [first, Note(f"… and {more:,} more; `--json` lists all.", "dim")] if more else [first]
+        )
+
+
+def text_of(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else cell.text
+
+
+def _cut(cell: Cell, limit: int) -> Cell:
+    if isinstance(cell, Styled):
+        return Styled(words.one_line(cell.text, limit), cell.tone)
+    return words.one_line(cell, limit) if isinstance(cell, str) else cell
+
+
+class Heading(Value, frozen=True):
+    """Of what follows it within a section."""
+
+    text: str
+    remark: str = ""
+
+
+class Note(Value, frozen=True):
+    """A sentence or a few, after a verdict if it has one."""
+
+    text: str
+    tone: Tone | None = None
+    status: str | None = None
+
+
+class Names(Value, frozen=True):
+    """A list of any length. Text names the first few, and a page opens to all."""
+
+    caption: str
+    names: list[str]
+
+    @property
+    def text(self) -> str:
+        return f"{self.caption}: {words.some(self.names)}."
+
+
+class Bullets(Value, frozen=True):
+    """A list that every medium shows whole."""
+
+    caption: str
+    items: list[str]
+
+
+class Fields(Value, frozen=True):
+    """JSON values by name. Text gives a line to each, and a page shows them whole."""
+
+    values: Json
+
+    def shortened(self) -> list[Note]:
+        texts = {k: v if isinstance(v, str) else json_text(v) for k, v in self.values.items()}
+        return [Note(f"{name}: {words.one_line(text, 200)}") for name, text in texts.items()]
+
+
+class Excerpt(Value, frozen=True):
+    """Text that was found, with where it is and what is around it."""
+
+    place: str
+    before: str
+    match: str
+    after: str
+
+
+class Hint(Value, frozen=True):
+    """Commands to copy, so they are never wrapped."""
+
+    caption: str
+    commands: list[str]
+
+
+Element = Table | Heading | Note | Names | Bullets | Fields | Excerpt | Hint
+
+
+class Embedded(Value, frozen=True):
+    """One line of a page, which opens to its elements above a session's whole transcript."""
+
+    id: str
+    status: str
+    name: str
+    gist: str
+    elements: list[Element]
+    transcript: "Session | None"
+    square: "Square | None" = None
+
+
+class Square(Value, frozen=True):
+    """Where an embedded session is in a grid, which a page draws above them all."""
+
+    grid: str
+    row: str
+    column: str
+    order: int
+
+
+class SideBySide(Value, frozen=True):
+    """Embedded sessions that belong together."""
+
+    heading: Heading
+    sides: list[Embedded]
+
+
+class Section(Value, frozen=True):
+    """One part of a report. A terminal sets it apart by an empty line, and not by its title."""
+
+    title: str
+    elements: list[Element]
+    sessions: Callable[[], Iterable[Embedded | SideBySide]] | None = None
+    """What a page shows in place of the elements. It reads only as many as it has room for."""
+    count: int = 0
+    """Of those."""
+    noun: str = "case"
+
+
+class Tile(Value, frozen=True):
+    """A figure to take in at a glance."""
+
+    name: str
+    figure: str
+    remark: str = ""
+
+
+class Conclusion(Value, frozen=True):
+    """A report's verdict."""
+
+    subject: str
+    status: str
+    reason: str
+    change: Interval | None = None
+    """From worse to better, with no change at 0.5."""
+
+
+class Document(Value, frozen=True):
+    """A report. Its sections go from the general to the particular.
+
+    Markdown and a page begin with the conclusion. A terminal leaves the eye at the end, so there a
+    report with a conclusion is drawn the other way round.
+    """
+
+    title: str
+    sections: list[Section]
+    notes: list[Element] = []
+    conclusion: Conclusion | None = None
+    tiles: list[Tile] = []
+    """Only a page has room for these, so they repeat what is said elsewhere."""
+    time: datetime | None = None
+    verbatim: bool = False
+    """A terminal shows it unmasked, as it does the user's own logs."""
+
+
+def masked(document: Document) -> Document:
+    """All at once, so that a secret which is found in one place is masked in the others."""
+    masker = Masker()
+    document = masker.value(document)
+    if not masker.count:
+        return document
+    return replace(document, notes=[Note(f"{words.masked(masker.count)}."), *document.notes])
