@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -18,7 +19,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 INHERITED = re.compile(
-    r"(ANTHROPIC|OPENAI|AZURE|GEMINI|GOOGLE|CLAUDE|CODEX|XDG)_|RETOLD_(?!SAMPLES|HARBOR|TEST_)|(?i:.*_proxy$)"
+    r"(ANTHROPIC|OPENAI|AZURE|GEMINI|GOOGLE|CLAUDE|CODEX|XDG)_|(?i:.*_proxy$)"
+    r"|RETOLD_(?!SAMPLES|HARBOR|START_METHOD|TEST_)"
 )
 
 
@@ -51,6 +53,15 @@ def serve(monkeypatch):
 
     with ExitStack() as servers:
         yield start
+
+
+@pytest.fixture
+def launcher(tmp_path, monkeypatch):
+    """As in a Windows venv, `sys.executable` only starts the real Python, and waits for it."""
+    if sys.platform != "win32":
+        (script := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?')
+        script.chmod(0o700)
+        monkeypatch.setattr(sys, "executable", str(script))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,11 +1,38 @@
-"""Ending a process with all that it started, in whatever session or group that has put itself."""
+"""Finding a program, and ending a process with all that it started, in any session or group."""
 
+import gc
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def collect_rarely() -> None:
+    """For processes of our own. Sessions hold no cycles, so looking for them is wasted time."""
+    gc.set_threshold(200_000, 50, 100)
+
+
+def find_program(name: str, environment: Mapping[str, str]) -> str | None:
+    """As a shell would. Left to itself, Windows searches our own `PATH`, and for `.exe` alone."""
+    import shutil
+
+    found = shutil.which(name, path=environment.get("PATH"))
+    return found and str(Path(found).absolute())
+
+
+def exit_words(status: int) -> str:
+    with suppress(ValueError):
+        return f"signal {signal.Signals(-status).name}"
+    return f"exit {status}"
 
 
 def adopt_orphans() -> None:
@@ -17,12 +44,24 @@ def adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def reap_orphans() -> None:
-    """Those that were adopted and have exited would each hold on to a process id."""
+def reap_orphans() -> bool:
+    """Those that have exited would each hold on to a process id. True if no child is left."""
     if sys.platform == "linux":
-        with suppress(ChildProcessError):
+        try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+        except ChildProcessError:
+            return True
+    return False
+
+
+def exit_with_children() -> NoReturn:
+    try:
+        # Searching all processes for children takes longer than many a whole job.
+        if not reap_orphans():
+            kill_trees(os.getpid())
+    finally:
+        os._exit(1)
 
 
 def kill_trees(*pids: int) -> None:
@@ -49,5 +88,3 @@ def kill_trees(*pids: int) -> None:
         for pid in pids:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
-    if os.getpid() in pids:
-        os._exit(1)

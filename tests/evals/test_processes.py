@@ -4,23 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
 from browser import until
-from support import RETOLD, cli
+from support import RETOLD, cli, is_gone
 
 from retold import Command, Eval, Sample, run_eval
 from retold import scorers as s
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sessions and adoption")
-
-
-def gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def result_of(script, **settings):
@@ -43,7 +38,7 @@ def test_a_child_in_a_session_of_its_own_is_ended_too(tmp_path, script, verdict)
     pid = tmp_path / "pid"
     timeout = 3 if verdict == "failed" else 60
     assert result_of(script.format(pid=pid), timeout=timeout).verdict == verdict
-    until(lambda: gone(pid.read_text()))
+    until(lambda: is_gone(pid.read_text()))
 
 
 def test_a_command_is_ended_as_soon_as_it_has_printed_too_much(tmp_path):
@@ -58,13 +53,36 @@ def test_of_a_long_stderr_the_end_is_kept():
     assert len(result.error) < 2100
 
 
+@pytest.mark.parametrize(
+    ("prompt", "error"), [("hello there", None), ("a & b", "cmd.exe would run part of an argument")]
+)
+def test_a_command_finds_a_batch_file_on_its_path_as_on_windows(
+    tmp_path, monkeypatch, prompt, error
+):
+    (program := tmp_path / "agent.cmd").write_text('#!/bin/sh\necho "$1"')
+    program.chmod(0o700)
+    monkeypatch.setenv("PATHEXT", ".exe:.cmd")
+    command = Command(["agent", "{prompt}"], env={"PATH": str(tmp_path)})
+
+    def on_windows(sample, cx):
+        winapi = SimpleNamespace(NeedCurrentDirectoryForExePath=lambda name: False)
+        with patch.multiple(
+            "shutil", sys=SimpleNamespace(platform="win32"), _winapi=winapi, create=True
+        ):
+            return command(sample, cx)
+
+    (result,) = run_eval(Eval("e", on_windows, [Sample("1", prompt)], [s.equals(prompt)])).results()
+    assert result.error.startswith(error) if error else result.verdict == "passed"
+
+
 WORKERS = """
 import os, pathlib, sys, threading, time
 from retold import parallel
-parallel.cores = lambda: 2
+parallel.cores, parallel._WORTH_IT, parallel._BATCH = lambda: 2, 0, 1
+parallel._size = int
 if sys.argv[1] == "spawn":
     threading.Thread(target=time.sleep, args=[300], daemon=True).start()
-results = parallel._in_workers(time.sleep, [[300], [300]])
+results = parallel.each_file(time.sleep, [300, 301])
 print("started", flush=True)
 list(results)
 """
@@ -96,7 +114,7 @@ def test_a_crash_of_our_own_does_not_say_that_a_check_failed(error):
     )
     done = subprocess.run([sys.executable, "-c", script, "report", "x"], capture_output=True)
     assert done.returncode == 2
-    assert done.stderr.startswith(b"retold: internal error at retold/cli/report.py:")
+    assert done.stderr.startswith(b"retold: internal error at retold/cli/evals.py:")
 
 
 def test_a_failed_gate_stays_failed_when_nobody_reads_the_report(bench):

@@ -12,7 +12,6 @@ from mock_provider import MockProvider, Reply
 import retold
 from retold import Command, Eval, RetoldError, Sample, Transcript, model_user, run_eval
 from retold import scorers as s
-from retold.evals.running import worker
 
 
 def trajectory(answer, prompt="hi"):
@@ -90,9 +89,9 @@ def test_a_transcript_that_json_cannot_hold_is_repaired():
     assert (result.verdict, transcript.final_response) == ("passed", "\ufffd")
 
 
-@pytest.mark.parametrize("forks", {worker.FORKS, False})
-def test_it_runs_inside_an_event_loop_with_a_closure_as_in_a_notebook(forks, monkeypatch):
-    monkeypatch.setattr(worker, "FORKS", forks)
+@pytest.mark.parametrize("method", ["", "spawn"])
+def test_it_runs_inside_an_event_loop_with_a_closure_as_in_a_notebook(method, monkeypatch):
+    monkeypatch.setenv("RETOLD_START_METHOD", method)
     answer = "yes"
 
     async def agent(sample, cx):
@@ -106,7 +105,7 @@ def test_it_runs_inside_an_event_loop_with_a_closure_as_in_a_notebook(forks, mon
 
 
 def test_a_worker_that_is_no_fork_loads_the_file_if_it_cannot_be_sent(bench, monkeypatch):
-    monkeypatch.setattr(worker, "FORKS", False)
+    monkeypatch.setenv("RETOLD_START_METHOD", "spawn")
     bench.write("""
         import threading
         lock = threading.Lock()

@@ -64,7 +64,14 @@ def current_answerer() -> Answerer | None:
     return _answerer.get() or next(iter(_answering[-1:]), None)
 
 
-class Client(httpx2.Client):
+class _Rebuildable:
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.built_with = options
+        """Connections cannot be sent to an eval's worker, so it builds another from these."""
+
+
+class Client(_Rebuildable, httpx2.Client):
     def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
@@ -89,7 +96,7 @@ class Client(httpx2.Client):
             return tapped(response or super().send(request, stream=True, **options), exchange)
 
 
-class AsyncClient(httpx2.AsyncClient):
+class AsyncClient(_Rebuildable, httpx2.AsyncClient):
     async def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:

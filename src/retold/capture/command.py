@@ -1,7 +1,6 @@
 """Running another program as if it had been run directly, with its model traffic recorded."""
 
 import os
-import shutil
 import signal
 import subprocess
 import threading
@@ -18,6 +17,7 @@ from retold.conversations.leading import leading_events
 from retold.errors import RetoldError
 from retold.model.events import RunEnded
 from retold.model.value import Value
+from retold.processes import find_program
 from retold.recording.faults import interruption
 from retold.recording.journal import new_uuid
 from retold.recording.record import Recording, record, recordings_folder
@@ -135,7 +135,7 @@ def ending_of(status: int) -> RunEnded | None:
 
 
 def program(command: Sequence[str], environ: Mapping[str, str]) -> str:
-    if found := shutil.which(command[0], path=environ.get("PATH")):
+    if found := find_program(command[0], environ):
         return found
     raise RetoldError(f"{command[0]}: no such program. Name it and each argument separately.")
 

@@ -86,7 +86,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    from retold.parallel import collect_rarely
+    from retold.processes import collect_rarely
 
     collect_rarely()
     for stream in (sys.stdout, sys.stderr):

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import tempfile
 import threading
@@ -22,7 +21,7 @@ from retold.model.events import Gap
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import json_text
-from retold.processes import kill_trees
+from retold.processes import exit_words, find_program, kill_trees
 from retold.recording.plain import plain_text
 from retold.recording.record import Recorder
 from retold.recording.recorder import journal_of, ungraded
@@ -32,6 +31,8 @@ MAX_TEXT = 16 * 2**20
 """Of what a command prints, and of all the files that are kept from one case."""
 _STDERR_KEPT = 2000
 _PAST = "sample.json"
+_CMD_SYNTAX = re.compile(r'["%&|<>^\r\n]')
+"""Windows gives a batch file's arguments to its shell, where no quoting makes these safe."""
 STDOUT_GAP = Gap(
     'a Command that is graded by its stdout shows none; give it result="traffic" or "atif"'
 )
@@ -116,6 +117,14 @@ class Command:
         arguments = [name.sub(lambda m: values[m[1]], str(given)) for given in self.arguments]
         if Path(arguments[0]).name != arguments[0] and Path(arguments[0]).exists():
             arguments[0] = str(Path(arguments[0]).absolute())
+        # One that is not found from here may be in the working folder.
+        arguments[0] = find_program(arguments[0], environment) or arguments[0]
+        if Path(arguments[0]).suffix.lower() in (".bat", ".cmd") and any(
+            _CMD_SYNTAX.search(values[key])
+            for given in self.arguments
+            for key in name.findall(str(given))
+        ):
+            return "", f"cmd.exe would run part of an argument of {arguments[0]}; use stdin=True"
         with tempfile.TemporaryFile() as given, _Output() as out, _Output() as err:
             given.write(sample.prompt.encode() if self.stdin else b"")
             given.seek(0)
@@ -140,8 +149,7 @@ class Command:
 
     def _kept_files(self, work: Path) -> Iterator[tuple[str, str]]:
         files, room = self.files, MAX_TEXT
-        globs = ["**/*"] * files if isinstance(files, bool) else files
-        globs = [globs] if isinstance(globs, str) else globs
+        globs = ["**/*"] if files is True else [files] if isinstance(files, str) else files or []
         for path in sorted({path for glob in globs for path in work.glob(glob)}):
             if _is_within(path, work) and path.is_file() and (size := path.stat().st_size) <= room:
                 with suppress(UnicodeDecodeError, OSError):
@@ -199,12 +207,6 @@ class _Output:
             room = MAX_TEXT
             while room > 0 and (chunk := source.read(2**16)):
                 room -= len(chunk)
-
-
-def exit_words(status: int) -> str:
-    with suppress(ValueError):
-        return f"signal {signal.Signals(-status).name}"
-    return f"exit {status}"
 
 
 def _seed(work: Path, sample: Sample) -> None:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from retold.errors import RetoldError
 from retold.evals.running.job import CaseOutcome, Job, Task
-from retold.evals.running.packing import pack, unpack
+from retold.evals.running.packing import pack, pack_job, unpack, unpack_job
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Limits
 from retold.formats import parts_of
@@ -89,7 +89,7 @@ def in_batches(
 
 @contextmanager
 def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator["Engine"]:
-    packed = job.packed
+    packed = pack_job(job, local=False)
     with connected(address) as client:
         slots = min(limits.concurrency, threads_of(client))
         each = limits.concurrency // slots
@@ -109,7 +109,7 @@ def threads_of(client: Any) -> int:
 
 
 def _run_batch(packed: bytes, limits: Limits, tasks: list[Task]) -> list[CaseOutcome]:
-    return [outcome for some in run_tasks(Job.unpacked(packed), limits, tasks) for outcome in some]
+    return [outcome for some in run_tasks(unpack_job(packed), limits, tasks) for outcome in some]
 
 
 def grade_files_on(address: str, paths: Sequence[Path], given: Checks) -> Iterator[Graded]:

@@ -200,25 +200,6 @@ class Job:
     def _scorers(self) -> dict[str, list[Scorer]]:
         return {name: list(map(_blocking, eval.scorers)) for name, eval in self.evals.items()}
 
-    @cached_property
-    def packed(self) -> bytes:
-        """For another interpreter: the evals by value, or else the name of their file."""
-        import pickle
-
-        from retold.evals.running.packing import pack
-
-        bare = {name: dataclasses.replace(eval, samples=[]) for name, eval in self.evals.items()}
-        return pickle.dumps((pack(bare, self.rebuild), self.recordings, self.root))
-
-    @classmethod
-    def unpacked(cls, packed: bytes) -> "Job":
-        import pickle
-
-        from retold.evals.running.packing import unpack
-
-        evals, recordings, root = pickle.loads(packed)
-        return cls(unpack(evals), recordings=recordings, root=root)
-
 
 def _result(case: Case, record: CaseRecord, transcript: Transcript) -> Result:
     """Its figures, before it is graded."""

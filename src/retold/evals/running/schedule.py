@@ -111,15 +111,15 @@ class Schedule:
             self.width = min(self.limits.concurrency, self.width + 1 / self.width)
             self._hopeless.pop(model, None)
             return outcome
-        asked = retry.after or 0.0
+        retry_after = retry.after or 0.0
         again = (
             task.attempt < self.limits.retries
             and self._hopeless[model] < _GIVE_UP_AFTER
-            and asked <= LONGEST_RETRY_AFTER
+            and retry_after <= LONGEST_RETRY_AFTER
         )
         wait = min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(task.attempt, 10)) if again else 0.0
-        wait = max(wait, asked if asked <= LONGEST_RETRY_AFTER else 0.0)
-        if retry.throttled or asked:
+        wait = max(wait, retry_after if retry_after <= LONGEST_RETRY_AFTER else 0.0)
+        if retry.throttled or retry_after:
             if now >= self._paused_until:
                 self.width = max(1, self.width / 2)
             self._paused_until = max(self._paused_until, now + wait)
