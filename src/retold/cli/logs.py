@@ -42,7 +42,7 @@ def _columns(row: "type[Spend]") -> list[str]:
 def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "FilterOptions") -> None:
     """List sessions, the latest first.
 
-    With no PATH, those of retold, Claude Code, Codex and Gemini CLI. Any command takes
+    With no PATH, those in the usual folders of retold and of each agent. Any command takes
     a session's id, or the start of it, in place of a path.
 
     \b
@@ -143,18 +143,18 @@ _OUTCOMES = ("new", "updated", "unchanged", "skipped", "failed")
 def archive(paths: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """Keep compressed copies of sessions, safe from their agent's clean-up.
 
-    Only what has changed is copied. With no PATH, the sessions of Claude Code, Codex and
-    Gemini CLI.
+    Only what has changed is copied. With no PATH, the sessions in each agent's usual folders.
 
     \b
     Example:
       retold archive
     """
     from retold.export import archive as keeping
-    from retold.index.places import agent_folders, archive_folder
+    from retold.formats import agent_folders
+    from retold.home import data_folder
     from retold.reports.words import plural
 
-    folder = (output or archive_folder()).expanduser()
+    folder = (output or data_folder() / "archive").expanduser()
     sessions = keeping.sessions_to_keep([*map(path_of, paths)] or agent_folders(), folder)
     done = progress(keeping.archive(sessions, folder), len(sessions), "Archiving")
     kept = sorted({one.path: one for files in done for one in files}.values(), key=lambda k: k.path)
@@ -178,24 +178,22 @@ def archive(paths: tuple[str, ...], output: Path | None, as_json: bool) -> None:
 def doctor(path: str, as_json: bool) -> None:
     """Say what is damaged in a log, and why a provider would reject its convo.
 
-    The log is never changed. For a folder, each session with something wrong is shown.
+    The log is never changed. Of many sessions, those with something wrong are shown.
 
     \b
     Example:
       retold doctor run.jsonl
     """
-    from pathlib import Path
-
     from retold.formats.diagnosis import diagnose
     from retold.parallel import each_file
     from retold.reports.logs import doctor_report
 
-    files = files_of([path])
+    files = files_of([str(root := path_of(path))])
     found = [one for _, one in progress(each_file(diagnose, files), len(files), "Reading")]
     if all(one.error for one in found):
         raise Unreadable(found[0].error)
     found = sorted((one for one in found if one.is_log), key=lambda one: one.path)
-    many = Path(path).expanduser().is_dir()
+    many = files != [root]
     if as_json:
         print_json({"sessions": list(map(_document, found))} if many else _document(found[0]))
     else:
@@ -231,7 +229,6 @@ def serve(paths: tuple[str, ...], port: int | None, token: str | None, launch: b
       retold serve logs/ --port 8000
     """
     import secrets
-    from pathlib import Path
 
     from retold.index.queries import ls, paths_of
     from retold.reports.words import plural
@@ -243,7 +240,7 @@ def serve(paths: tuple[str, ...], port: int | None, token: str | None, launch: b
         # Indexed now, on all cores, so that the first page is quick.
         sessions = ls(*roots, progress=progress).sessions
         start = Address(token or secrets.token_urlsafe(24))
-        is_one = len(sessions) == 1 and bool(roots) and all(map(Path.is_file, roots))
+        is_one = len(sessions) == 1 and bool(roots) and not any(map(Path.is_dir, roots))
         place = start.session(sessions[0].path) if is_one else start.to("/")
         url = f"http://127.0.0.1:{listening.getsockname()[1]}{place}"
         app = viewer(roots, start.token)

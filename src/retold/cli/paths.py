@@ -86,7 +86,7 @@ def nothing_found(paths: Sequence[str], filters: "FilterOptions") -> str:
         return "No session passes the filters."
     if paths:
         return f"No sessions in {', '.join(paths)}."
-    return "No sessions in the folders of retold, Claude Code, Codex or Gemini CLI. Name a path."
+    return "No sessions in the usual folders of retold or of any agent. Name a path."
 
 
 def files_of(given: Sequence[str], filters: "FilterOptions | None" = None) -> list[Path]:
@@ -106,7 +106,9 @@ def files_of(given: Sequence[str], filters: "FilterOptions | None" = None) -> li
 
 
 def file_of(given: str) -> Path:
-    """The one session file that this argument names."""
+    """The one session that this argument names. Of a file with several, `read` names them."""
+    if not (path := path_of(given)).is_dir():
+        return path
     files = files_of([given])
     if len(files) > 1:
         raise RetoldError(f"{given} holds {len(files):,} files; name one of them")
@@ -114,8 +116,10 @@ def file_of(given: str) -> Path:
 
 
 def path_of(given: str) -> Path:
-    """A file or folder, or the file of the session with this id."""
-    if given and (path := Path(given).expanduser()).exists():
+    """A file, a folder or a session in a file; or else the path of the session with this id."""
+    from retold import formats
+
+    if given and formats.file_of(path := Path(given).expanduser()).exists():
         return path
     from retold.index.queries import locate
 

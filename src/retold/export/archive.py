@@ -1,12 +1,14 @@
 """Compressed copies of logs, safe from their agents' clean-up.
 
 A copy keeps its original's whole path under the archive, so subagents' files stay where readers
-look for them. Nothing in the archive is ever replaced by less.
+look for them. Nothing in the archive is ever replaced by less. A database is never copied, as it
+holds more than sessions and may be in mid-write: each of its sessions is kept as a log of our own.
 """
 
+import io
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Literal
@@ -14,7 +16,7 @@ from typing import IO, Literal
 import zstandard
 
 from retold.errors import RetoldError, Unreadable, Unrecognised, is_log
-from retold.formats import attachments_of, find, parts_of, recognise
+from retold.formats import attachments_of, file_of, find, log, parts_of, read, recognise
 from retold.formats.source import MAX_LINE, MAX_RATIO, Source, printable_path
 from retold.home import write_private
 from retold.model.value import Value
@@ -24,6 +26,12 @@ _PACKED = (".gz", ".zst")
 _CHUNK = 2**20
 
 Difference = Literal["new", "none", "grown", "other"]
+_OUTCOMES: dict[Difference, Literal["new", "updated", "unchanged"]] = {
+    "new": "new",
+    "none": "unchanged",
+    "grown": "updated",
+    "other": "updated",
+}
 
 
 class Kept(Value, frozen=True):
@@ -50,12 +58,14 @@ def archive(sessions: Sequence[Path], folder: Path) -> Iterator[list[Kept]]:
 def _keep_session(folder: Path, path: Path) -> list[Kept]:
     copy = _place(folder, path, packed=True)
     try:
+        if file_of(path) != path:
+            return [_keep_as_log(folder, path)]
         if not copy.exists():
             recognise(Source(path))
         copies = {file: _place(folder, file, packed=True) for file in (path, *parts_of(path))}
         # Readers look for these by name.
         copies |= {file: _place(folder, file, packed=False) for file in attachments_of(path)}
-        changes = {file: _change(file, copies[file]) for file in copies}
+        changes = {file: _file_change(file, copies[file]) for file in copies}
         if any(changes[file] == "other" and _holds_a_log(copies[file]) for file in copies):
             _set_aside(folder, copy)
     except Unrecognised as error:
@@ -66,28 +76,40 @@ def _keep_session(folder: Path, path: Path) -> list[Kept]:
     return [_keep(file, copies[file], change) for file, change in changes.items()]
 
 
+def _keep_as_log(folder: Path, path: Path) -> Kept:
+    copy = _place(folder, path.with_name(f"{path.name}.jsonl"), packed=True)
+    data = b"".join(log.lines_of(read(path).events))
+    change = _change(partial(io.BytesIO, data), copy)
+    if change == "other" and _holds_a_log(copy):
+        _set_aside(folder, copy)
+    if change != "none":
+        _write(copy, _compressed(io.BytesIO(data), len(data)), file_of(path).stat())
+    return Kept(printable_path(path), _OUTCOMES[change], len(data), copy.stat().st_size)
+
+
 def _place(folder: Path, path: Path, packed: bool) -> Path:
     place = Path(path.drive.strip("\\:"), *path.parts[1:])
     return folder / (f"{place}.zst" if packed and path.suffix not in _PACKED else place)
 
 
-def _change(path: Path, copy: Path) -> Difference:
+def _file_change(path: Path, copy: Path) -> Difference:
+    """A file that is compressed already is copied as it is, even if it cannot be unfolded."""
+    if copy.name == path.name and _change(lambda: path.open("rb"), copy, as_stored=True) == "none":
+        return "none"
+    return _change(Source(path).open, copy)
+
+
+def _change(original: Callable[[], IO[bytes]], copy: Path, as_stored: bool = False) -> Difference:
     """By content: sizes and times say nothing of a copy that a loss of power has cut short."""
     if not copy.exists():
         return "new"
     try:
-        if copy.name == path.name and _compared(path.open("rb"), copy.open("rb")) == "none":
-            return "none"
-        return _compared(Source(path).open(), Source(copy).open())
+        with original() as new, copy.open("rb") if as_stored else Source(copy).open() as old:
+            if any(new.read(len(chunk)) != chunk for chunk in iter(partial(old.read, _CHUNK), b"")):
+                return "other"
+            return "grown" if new.read(1) else "none"
     except (EOFError, OSError, RetoldError):
         return "other"
-
-
-def _compared(new: IO[bytes], old: IO[bytes]) -> Difference:
-    with new, old:
-        if not all(new.read(len(chunk)) == chunk for chunk in iter(partial(old.read, _CHUNK), b"")):
-            return "other"
-        return "grown" if new.read(1) else "none"
 
 
 def _holds_a_log(copy: Path) -> bool:
@@ -106,16 +128,15 @@ def _set_aside(folder: Path, copy: Path) -> None:
 
 
 def _keep(path: Path, copy: Path, change: Difference) -> Kept:
-    name = printable_path(path)
     try:
         status = path.stat()
-        if change == "none":
-            return Kept(name, "unchanged", status.st_size, copy.stat().st_size)
-        data = path.read_bytes() if copy.name == path.name else _compressed(path, status.st_size)
-        _write(copy, data, status)
+        if change != "none":
+            with path.open("rb") as file:
+                data = file.read() if copy.name == path.name else _compressed(file, status.st_size)
+            _write(copy, data, status)
+        return Kept(printable_path(path), _OUTCOMES[change], status.st_size, copy.stat().st_size)
     except (OSError, zstandard.ZstdError) as error:
         return _failed(path, error)
-    return Kept(name, "new" if change == "new" else "updated", status.st_size, len(data))
 
 
 def _write(copy: Path, data: bytes, original: os.stat_result) -> None:
@@ -128,12 +149,11 @@ def _failed(path: Path, error: Exception) -> Kept:
     return Kept(name, "failed", error=f"{name}: not archived: {cause or error}")
 
 
-def _compressed(path: Path, size: int) -> bytes:
+def _compressed(file: IO[bytes], size: int) -> bytes:
     """The first `size` bytes: the file may be growing."""
     packer = zstandard.ZstdCompressor(6, write_checksum=True).compressobj(size)
-    with path.open("rb") as file:
-        chunks = (file.read(min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
-        data = b"".join([*map(packer.compress, chunks), packer.flush()])
+    chunks = (file.read(min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
+    data = b"".join([*map(packer.compress, chunks), packer.flush()])
     # Repeated snapshots can shrink past what readers take on trust. A skippable frame pads them.
     if size > MAX_LINE and (short := size // MAX_RATIO + 1 - len(data)) > 0:
         data += struct.pack("<II", 0x184D2A50, short) + bytes(short)

@@ -97,6 +97,11 @@ def attachments_of(path: Path) -> list[Path]:
     return [file for format in program_formats() for file in format.attachments(path)]
 
 
+def borrowed_by(path: Path) -> dict[Path, object]:
+    """What this file's session takes from each file that it shares with others."""
+    return {file: v for format in program_formats() for file, v in format.borrowed(path).items()}
+
+
 def owners(files: Iterable[bytes], among: Iterable[bytes]) -> dict[bytes, bytes]:
     """For each of these files that is part of a session `among` those, that session's file."""
 

@@ -53,6 +53,12 @@ class Format(NamedTuple):
     """For one of those parts, how the name of its session's file ends: `""` if that is unknown."""
     attachments: Callable[[Path], list[Path]] = _no_files
     """A session's files that are no logs, such as long tool outputs."""
+    borrowed: Callable[[Path], Mapping[Path, object]] = lambda path: {}
+    """What it takes from each file that other sessions share, as a title from a list of titles.
+
+    Name such a file even if it is not there yet. When it changes, the index asks again, and reads
+    only those sessions anew whose value has another `repr`.
+    """
 
 
 class Resumable(ABC):

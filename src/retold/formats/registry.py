@@ -103,6 +103,7 @@ def _guarded(format: Format, who: str) -> Format:
         parts=harmless(format.parts, []),
         owner=harmless(format.owner, None),
         attachments=harmless(format.attachments, []),
+        borrowed=harmless(format.borrowed, {}),
     )
 
 

@@ -6,7 +6,7 @@ It holds nothing that the files do not, so a damaged one is deleted.
 import os
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from retold import pricing
 from retold.errors import RetoldError, is_log
-from retold.formats import owners, parts_of, read
-from retold.formats.listing import listing
-from retold.formats.source import printable_path
+from retold.formats import file_of, owners, parts_of, plug_in_versions, read, stamp_of
+from retold.formats.listing import borrowed_by, listing
+from retold.formats.source import Stamp, file_stamp, printable_path
 from retold.home import cache_folder
 from retold.index.counting import Indexed, keys_of, tallies_of
 from retold.model.value import Value, plausible, well_formed
@@ -35,24 +35,13 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 PRAGMA secure_delete = ON;
-PRAGMA foreign_keys = ON;
-CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, file BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS sessions (
-    location BLOB PRIMARY KEY,
-    path BLOB NOT NULL REFERENCES files ON DELETE CASCADE,
-    id BLOB NOT NULL,
-    prices BLOB NOT NULL,
-    session BLOB NOT NULL
-);
-CREATE INDEX IF NOT EXISTS sessions_by_path ON sessions (path);
-CREATE TABLE IF NOT EXISTS bills (
-    location BLOB PRIMARY KEY REFERENCES sessions ON DELETE CASCADE, lines BLOB NOT NULL
-);
-CREATE TABLE IF NOT EXISTS texts (
-    location BLOB PRIMARY KEY REFERENCES sessions ON DELETE CASCADE,
-    text BLOB NOT NULL,
-    places BLOB NOT NULL
-);
+CREATE TABLE IF NOT EXISTS readings (path BLOB PRIMARY KEY, id BLOB, reading BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS bills (path BLOB PRIMARY KEY, lines BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS texts (path BLOB PRIMARY KEY, text BLOB NOT NULL, places BLOB NOT NULL);
+CREATE TRIGGER IF NOT EXISTS forget AFTER DELETE ON readings BEGIN
+    DELETE FROM bills WHERE path = old.path;
+    DELETE FROM texts WHERE path = old.path;
+END;
 """
 _WAIT = 60
 """Seconds for another command's write, which is one batch of rows."""
@@ -69,21 +58,29 @@ class Skipped(Value, frozen=True):
     """False for a JSON document that is merely something else, as settings are."""
 
 
-class IndexedFile(Value, frozen=True, array_like=True):
-    stamps: dict[bytes, tuple[int, int, int] | None]
+class Reading(Value, frozen=True, array_like=True):
+    """What came of reading one path, and how to tell whether that still holds."""
+
+    stamps: dict[bytes, Stamp | None]
     """Its own, then those of its subagents' files, from just before they were read."""
-    has_text: bool
+    session: Indexed | None = None
     skipped: Skipped | None = None
+    has_text: bool = True
+    prices: str = ""
+    """The edition of those in the session's tallies."""
+    shared: dict[bytes, Stamp | None] = {}
+    """The files that it borrows from."""
+    borrowed: str = ""
 
     @property
     def path(self) -> bytes:
         return next(iter(self.stamps))
 
 
-class _Packed(NamedTuple):
-    session: Indexed
-    bill: bytes
-    text: tuple[bytes, bytes] | None
+class _Rows(NamedTuple):
+    reading: Reading
+    bill: bytes = b""
+    text: tuple[bytes, ...] = ()
 
 
 class _Outdated(Exception):
@@ -91,15 +88,15 @@ class _Outdated(Exception):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_file = msgspec.msgpack.Decoder(IndexedFile).decode
-_decode_session = msgspec.msgpack.Decoder(Indexed).decode
+_decode_reading = msgspec.msgpack.Decoder(Reading).decode
 _decode_bill = msgspec.msgpack.Decoder(list[Billed]).decode
 
 
 class Index:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._prices = pricing.edition().encode()
+        self._prices = pricing.edition()
+        self._shared_stamp = cache(stamp_of)
 
     def refreshed(
         self, paths: Sequence[Path], with_text: bool = False, progress: Track | None = None
@@ -108,141 +105,165 @@ class Index:
         roots = [path.resolve() for path in paths]
         named = {os.fsencode(root) for root in roots}
         listed = dict.fromkeys(listing(roots))
-        known = {path: _decode_file(file) for path, file in self._under(named, "file", "files")}
-        files = {
-            path: file
-            for path, file in known.items()
-            if path in listed and _is_fresh(file, with_text, path in named)
+        known = {reading.path: reading for root in named for reading in self._under(root)}
+        readings = {
+            path: revised
+            for path, old in known.items()
+            if path in listed
+            and (old.has_text or not with_text)
+            and _is_unchanged(old, path in named)
+            and (revised := self._revised(old))
         }
-        loose = _not_in(files, listed)
+        self._update(
+            [(known[path], new) for path, new in readings.items() if new is not known[path]]
+        )
+        loose = _not_in(readings, listed)
         owned = owners(loose, listed)
-        files |= self._read([owned.get(path, path) for path in loose], with_text, progress)
+        readings |= self._read([owned.get(path, path) for path in loose], with_text, progress)
         # The subagents of a session that cannot be read count by themselves.
-        files |= self._read(_not_in(files, loose), with_text, progress)
-        for part in [part for path, file in files.items() for part in file.stamps if part != path]:
-            files.pop(part, None)
-        # Whatever is asked about, the index keeps no text of a file that has been deleted.
-        gone = [
-            (path,)
-            for (path,) in self._database.execute("SELECT path FROM files").fetchall()
-            if path not in listed and (path in known or _stamp(path) is None)
-        ]
-        with self._database:
-            self._database.executemany("DELETE FROM files WHERE path = ?", gone)
-        with self._database:
-            rows = self._under(named, "prices, session", "sessions")
-            sessions = [self._session(*row) for path, *row in rows if path in files]
-        return sessions, [file.skipped for _, file in sorted(files.items()) if file.skipped]
+        readings |= self._read(_not_in(readings, loose), with_text, progress)
+        self._forget_deleted(listed, known)
+        parts = {part for path, one in readings.items() for part in one.stamps if part != path}
+        whole = [readings[path] for path in sorted(readings) if path not in parts]
+        sessions = [one.session for one in whole if one.session]
+        return sessions, [one.skipped for one in whole if one.skipped]
 
-    def files_with(self, prefix: str) -> list[Path]:
-        """Those that had a session whose id starts so, in any letter case, when last read."""
+    def paths_with(self, prefix: str) -> list[Path]:
+        """Those whose session's id started so, in any letter case, when they were last read."""
         start = prefix.lower().encode(errors="replace")
-        query = "SELECT DISTINCT path FROM sessions WHERE id BETWEEN ? AND ?"
+        query = "SELECT path FROM readings WHERE id BETWEEN ? AND ?"
         rows = self._database.execute(query, (start, start + b"\xff"))
         return [Path(os.fsdecode(path)) for (path,) in rows]
 
     def bill(self, session: Indexed) -> list[Billed]:
-        return _decode_bill(*self._row("SELECT lines FROM bills WHERE location = ?", session))
+        return _decode_bill(*self._row("SELECT lines FROM bills WHERE path = ?", session))
 
     def text(self, session: Indexed) -> tuple[bytes, ...]:
-        return self._row("SELECT text, places FROM texts WHERE location = ?", session)
+        return self._row("SELECT text, places FROM texts WHERE path = ?", session)
 
     def _row(self, query: str, session: Indexed) -> tuple[bytes, ...]:
         if not (rows := self._database.execute(query, (session.location,)).fetchall()):
             raise _Outdated
         return tuple(rows[0])
 
-    def _under(self, roots: Iterable[bytes], columns: str, table: str) -> Iterable[Any]:
-        """The rows at or under these paths, each once, with its path first."""
-        query = f"SELECT rowid, path, {columns} FROM {table} WHERE path = ? OR path BETWEEN ? AND ?"
-        rows = {}
-        for root in roots:
-            folder = root.rstrip(os.sep.encode()) + os.sep.encode()
-            found = self._database.execute(query, (root, folder, folder + b"\xff\xff"))
-            rows.update({row[0]: row[1:] for row in found})
-        return rows.values()
+    def _under(self, root: bytes) -> list[Reading]:
+        folder = root.rstrip(os.sep.encode()) + os.sep.encode()
+        query = "SELECT reading FROM readings WHERE path = ? OR path BETWEEN ? AND ?"
+        rows = self._database.execute(query, (root, folder, folder + b"\xff\xff"))
+        return [_decode_reading(reading) for (reading,) in rows]
 
-    def _session(self, prices: bytes, stored: bytes) -> Indexed:
-        session = _decode_session(stored)
-        if prices != self._prices:
-            session = replace(session, tallies=tallies_of(self.bill(session), session.started))
-            self._database.execute(
-                "UPDATE sessions SET prices = ?, session = ? WHERE location = ? AND session = ?",
-                (self._prices, _encode(session), session.location, stored),
+    def _revised(self, reading: Reading) -> Reading | None:
+        """After a change to prices or to a file that it borrows from. None if it must be read."""
+        if any(self._shared_stamp(file) != stamp for file, stamp in reading.shared.items()):
+            shared, borrowed = _borrowing(Path(os.fsdecode(reading.path)))
+            if borrowed != reading.borrowed:
+                return None
+            reading = replace(reading, shared=shared)
+        if reading.session and reading.prices != self._prices:
+            return self._tallied(reading, reading.session, self.bill(reading.session))
+        return reading
+
+    def _tallied(self, reading: Reading, session: Indexed, bill: list[Billed]) -> Reading:
+        tallied = replace(session, tallies=tallies_of(bill, session.started))
+        return replace(reading, session=tallied, prices=self._prices)
+
+    def _update(self, changes: list[tuple[Reading, Reading]]) -> None:
+        """Unless another command has put a later reading in the old one's place."""
+        with self._database as database:
+            database.executemany(
+                "UPDATE readings SET reading = ? WHERE path = ? AND reading = ?",
+                [(_encode(new), old.path, _encode(old)) for old, new in changes],
             )
-        return session
 
     def _read(
         self, paths: list[bytes], with_text: bool, progress: Track | None
-    ) -> dict[bytes, IndexedFile]:
+    ) -> dict[bytes, Reading]:
         unread = [Path(os.fsdecode(path)) for path in dict.fromkeys(paths)]
-        readings = each_file(partial(_reading, with_text), unread)
-        files, size = {}, 0
-        batch: list[tuple[IndexedFile, list[_Packed]]] = []
-        for _, (file, packed) in (
-            progress(readings, len(unread), "Reading") if progress else readings
+        found: Iterable[tuple[Path, _Rows]] = each_file(partial(_rows_of, with_text), unread)
+        readings, batch, size = {}, [], 0
+        for _, (reading, bill, text) in (
+            progress(found, len(unread), "Reading") if progress else found
         ):
-            files[file.path] = file
-            batch.append((file, [*map(_tallied, packed)]))
-            size += sum(len(one.bill) + sum(map(len, one.text or ())) for one in packed)
+            if reading.session:
+                # Not in the workers, each of which would have to load the prices.
+                reading = self._tallied(reading, reading.session, _decode_bill(bill))
+            readings[reading.path] = reading
+            batch.append(_Rows(reading, bill, text))
+            size += len(bill) + sum(map(len, text))
             if size > _BATCH:
                 self._write(batch)
                 batch, size = [], 0
         self._write(batch)
-        return files
+        return readings
 
-    def _write(self, batch: list[tuple[IndexedFile, list[_Packed]]]) -> None:
+    def _write(self, batch: list[_Rows]) -> None:
         """Rows are gathered first, so that another command waits for no file to be read."""
         with self._database as database:
-            for file, packed in batch:
-                database.execute("REPLACE INTO files VALUES (?, ?)", (file.path, _encode(file)))
-                for session, bill, text in packed:
-                    at, id = session.location, session.id.lower().encode()
-                    row = (at, file.path, id, self._prices, _encode(session))
-                    database.execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?)", row)
-                    database.execute("INSERT INTO bills VALUES (?, ?)", (at, bill))
-                    if text:
-                        database.execute("INSERT INTO texts VALUES (?, ?, ?)", (at, *text))
+            for reading, bill, text in batch:
+                path, id = reading.path, reading.session and reading.session.id.lower().encode()
+                database.execute("DELETE FROM readings WHERE path = ?", (path,))
+                database.execute(
+                    "INSERT INTO readings VALUES (?, ?, ?)", (path, id, _encode(reading))
+                )
+                database.execute("INSERT INTO bills VALUES (?, ?)", (path, bill))
+                if text:
+                    database.execute("INSERT INTO texts VALUES (?, ?, ?)", (path, *text))
+
+    def _forget_deleted(self, listed: Container[bytes], known: Container[bytes]) -> None:
+        """Whatever is asked about, the index keeps no text of a file that has been deleted."""
+        gone = [
+            (path,)
+            for (path,) in self._database.execute("SELECT path FROM readings").fetchall()
+            if path not in listed and (path in known or not _has_file(path))
+        ]
+        with self._database as database:
+            database.executemany("DELETE FROM readings WHERE path = ?", gone)
 
 
-def _tallied(packed: _Packed) -> _Packed:
-    """Not in the workers, each of which would have to load the prices."""
-    tallies = tallies_of(_decode_bill(packed.bill), packed.session.started)
-    return packed._replace(session=replace(packed.session, tallies=tallies))
+def _has_file(path: bytes) -> bool:
+    """A database that was not asked about is not opened."""
+    return bool(file_stamp(path) or file_stamp(file_of(Path(os.fsdecode(path)))))
 
 
-def _not_in(files: dict[bytes, IndexedFile], paths: Iterable[bytes]) -> list[bytes]:
-    covered = {path for file in files.values() for path in file.stamps}
+def _not_in(readings: dict[bytes, Reading], paths: Iterable[bytes]) -> list[bytes]:
+    covered = {path for reading in readings.values() for path in reading.stamps}
     return [path for path in paths if path not in covered]
 
 
-def _is_fresh(file: IndexedFile, with_text: bool, named: bool) -> bool:
-    if with_text and not file.has_text:
-        return False
-    for path, stamp in file.stamps.items():
-        if _stamp(path) != stamp:
+def _is_unchanged(reading: Reading, named: bool) -> bool:
+    for path, stamp in reading.stamps.items():
+        if stamp_of(path) != stamp:
             return False
+    if reading.skipped:
+        # A session in a database may have failed only because that was locked.
+        return file_stamp(reading.path) is not None
     # In a folder, a new subagent's file is seen in the listing.
-    return not named or len(parts_of(Path(os.fsdecode(file.path)))) == len(file.stamps) - 1
+    return not named or len(parts_of(Path(os.fsdecode(reading.path)))) == len(reading.stamps) - 1
 
 
-def _stamp(path: bytes | Path) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116 - a Path for each of thousands of files is slow
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _borrowing(path: Path) -> tuple[dict[bytes, Stamp | None], str]:
+    """It asks twice, so that the stamps are older than the values."""
+    stamps = {os.fsencode(file): stamp_of(file) for file in borrowed_by(path)}
+    return stamps, ascii(list(borrowed_by(path).values())) if stamps else ""
 
 
-def _reading(with_text: bool, path: Path) -> tuple[IndexedFile, list[_Packed]]:
+def _rows_of(with_text: bool, path: Path) -> _Rows:
     """Stamps are taken first, so that a file that grows meanwhile is read again next time."""
-    own, name = {os.fsencode(path): _stamp(path)}, printable_path(path)
+    own, name = {os.fsencode(path): stamp_of(path)}, printable_path(path)
     try:
         if path.is_dir():
             # Only a folder that could not be listed comes here. This raises the reason.
             list(path.iterdir())
-        parts = {os.fsencode(part): _stamp(part) for part in parts_of(path)}
-        return IndexedFile(own | parts, with_text), [_packed(read(path), path, with_text)]
+        stamps = own | {os.fsencode(part): stamp_of(part) for part in parts_of(path)}
+        shared, borrowed = _borrowing(path)
+        bill = billed(session := read(path))
+        indexed = _indexed(session, path, bill, len(stamps))
+        reading = Reading(stamps, indexed, has_text=with_text, shared=shared, borrowed=borrowed)
+        if not with_text:
+            return _Rows(reading, _encode(bill))
+        from retold.index.text import packed
+
+        return _Rows(reading, _encode(bill), packed(session))
     except RetoldError as error:
         skipped = Skipped(name, str(error), is_log(path, error))
     except OverflowError:
@@ -250,11 +271,11 @@ def _reading(with_text: bool, path: Path) -> tuple[IndexedFile, list[_Packed]]:
     except Exception as error:  # Whatever one file holds, it must not stop thousands.
         reason = error.strerror if isinstance(error, OSError) else None
         skipped = Skipped(name, f"{name}: {reason or repr(error)}", is_log=True)
-    return IndexedFile(own, True, skipped), []
+    return _Rows(Reading(own, skipped=skipped))
 
 
-def _packed(session: Session, path: Path, with_text: bool) -> _Packed:
-    meta, tree, lines = session.meta, list(session.tree()), billed(session)
+def _indexed(session: Session, path: Path, bill: list[Billed], files: int) -> Indexed:
+    meta, tree = session.meta, list(session.tree())
     requests = [request for part in tree for request in part.attempts]
     moments = [
         meta.created_at,
@@ -262,8 +283,8 @@ def _packed(session: Session, path: Path, with_text: bool) -> _Packed:
         *(request.time for request in requests if not request.inherited),
     ]
     known = list(filter(None, map(plausible, moments)))
-    written = path.stat().st_mtime
-    indexed = Indexed(
+    written = file_of(path).stat().st_mtime
+    return Indexed(
         os.fsencode(path),
         printable_path(path),
         well_formed(meta.id),
@@ -277,17 +298,12 @@ def _packed(session: Session, path: Path, with_text: bool) -> _Packed:
         runs=len(session.runs),
         messages=sum(len(part.history) for part in tree),
         subagents=len(tree) - 1,
-        files=1 + len(parts_of(path)),
+        files=files,
         problems=len(session.problems),
         inherited=sum([request.inherited for request in requests]),
-        incomplete=any(line.incomplete for line in lines[:1]),
-        keys=keys_of(lines),
+        incomplete=any(line.incomplete for line in bill),
+        keys=keys_of(bill),
     )
-    if not with_text:
-        return _Packed(indexed, _encode(lines), None)
-    from retold.index.text import packed
-
-    return _Packed(indexed, _encode(lines), packed(session))
 
 
 def with_index(work: Callable[[Index], T]) -> T:
@@ -337,7 +353,7 @@ def _delete(paths: Iterable[Path]) -> None:
 
 @cache
 def _edition() -> str:
-    """Changes with the code that reads files, so a reader's fix reaches those that did not."""
+    """Changes with any code that reads files, so a reader's fix reaches those that did not."""
     package = Path(__file__).parent.parent
     layers = ("model", "session", "providers", "conversations", "formats", "stores", "index")
     stamps = [
@@ -347,4 +363,4 @@ def _edition() -> str:
         for name in names
         if name.endswith(".py")
     ]
-    return f"{zlib.crc32(repr(sorted(stamps)).encode()):08x}"
+    return f"{zlib.crc32(ascii((sorted(stamps), plug_in_versions())).encode()):08x}"

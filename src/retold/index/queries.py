@@ -13,10 +13,11 @@ from typing import Any, TypeVar, Unpack
 from msgspec.structs import asdict, astuple
 
 from retold.errors import RetoldError, Unreadable
+from retold.formats import agent_folders, exists, file_of
+from retold.home import data_folder
 from retold.index.counting import Indexed, Tally, oldest_first, own_tallies
 from retold.index.database import Index, Skipped, Track, with_index
 from retold.index.filters import FilterOptions, Filters, filters_of, fits
-from retold.index.places import default_folders
 from retold.model.events import Standing
 from retold.model.value import Value
 from retold.session.spend import Spend, total
@@ -194,8 +195,11 @@ def files_passing(
 
 
 def paths_of(named: Sequence[str | Path], progress: Track | None = None) -> list[Path]:
+    """Each is a file, a folder, a session in a file, or a session's id or the start of one."""
     return [
-        path if name and (path := Path(name).expanduser()).exists() else locate(name, progress)
+        path
+        if name and file_of(path := Path(name).expanduser()).exists()
+        else locate(name, progress)
         for name in map(str, named)
     ]
 
@@ -206,8 +210,8 @@ def locate(prefix: str, progress: Track | None = None) -> Path:
         raise RetoldError(f"{prefix}: no such file or folder")
 
     def work(index: Index) -> list[Indexed]:
-        index.refreshed(default_folders(), progress=progress)
-        return index.refreshed([*filter(Path.exists, index.files_with(prefix))])[0]
+        index.refreshed(_usual_folders(), progress=progress)
+        return index.refreshed([*filter(exists, index.paths_with(prefix))])[0]
 
     sessions = [one for one in oldest_first(with_index(work)) if not one.superseded]
     # Of a session's copies that went different ways, an id names the one that was used last.
@@ -236,13 +240,17 @@ def _ask(
     roots = paths_of(paths, progress)
 
     def work(index: Index) -> T:
-        sessions, skipped = index.refreshed(roots or default_folders(), with_text, progress)
+        sessions, skipped = index.refreshed(roots or _usual_folders(), with_text, progress)
         if roots and skipped and not sessions:
             others = f"none of {len(skipped):,} files can be read; " if skipped[1:] else ""
             raise Unreadable(others + skipped[0].reason)
         return answer(index, oldest_first(sessions), skipped)
 
     return with_index(work)
+
+
+def _usual_folders() -> list[Path]:
+    return [*filter(Path.is_dir, [data_folder()]), *agent_folders()]
 
 
 def _location(one: Indexed) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 from urllib.parse import quote, urlencode
 
+from retold.formats import file_of
 from retold.index import queries
 from retold.index.filters import FilterOptions
 from retold.index.queries import Listed, Listing, Match, UsageReport
@@ -65,9 +66,9 @@ class Sessions:
 
     def _is_inside(self, path: Path) -> bool:
         """A link in a folder that was named could lead out of it."""
-        if not self._roots or not path.is_symlink():
+        if not self._roots or not (file := file_of(path)).is_symlink():
             return True
-        return any(map(Path(os.path.realpath(path)).is_relative_to, self._roots))
+        return any(map(Path(os.path.realpath(file)).is_relative_to, self._roots))
 
 
 class Address(NamedTuple):

@@ -33,4 +33,5 @@ FORMAT = Format(
     parts=layout.parts,
     owner=layout.owner,
     attachments=layout.attachments,
+    borrowed=layout.borrowed,
 )

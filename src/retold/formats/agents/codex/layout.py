@@ -54,6 +54,14 @@ def attachments(path: Path) -> list[Path]:
     return _title_files(path) if path.name.startswith("rollout-") else []
 
 
+def borrowed(path: Path) -> dict[Path, str | None]:
+    """A rename writes only the file of titles."""
+    tree = _tree(path) if path.name.startswith("rollout-") else None
+    if tree is None or (opening := opening_in(path)) is None:
+        return {}
+    return {tree.with_name("session_index.jsonl"): title(opening.id, path)}
+
+
 def _title_files(near: Path) -> list[Path]:
     if (tree := _tree(near)) is None:
         return []
