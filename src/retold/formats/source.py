@@ -77,12 +77,11 @@ class Source:
         """Whether its writer may still add to it. A format that can tell for certain sets this."""
         return _is_recent(self.path)
 
-    def missing(self, what: str, subagent: str | None = None, lost: bool = False) -> Problem:
-        return Problem("missing", what, self.name, lost=lost, subagent=subagent)
-
-    def lost_subagent(self, id: str, error: Exception, parent: str | None) -> Problem:
-        cause = error.strerror if isinstance(error, OSError) else error
-        return self.missing(f"the log of subagent {id} cannot be read: {cause}", parent, lost=True)
+    def missing(
+        self, what: str, subagent: str | None = None, lost: bool = False, line: int | None = None
+    ) -> Problem:
+        """The problem that something is not there. If `lost`, calls or requests may be unseen."""
+        return Problem("missing", what, self.name, line, lost, subagent=subagent)
 
     def open(self) -> IO[bytes]:
         """The file's bytes, decompressed if they are gzip or zstd."""
@@ -331,7 +330,7 @@ def printable_path(path: Path) -> str:
     return well_formed(str(path))
 
 
-def not_understood(record: Misfit, kind: object, file: str, line: int) -> Problem:
+def not_understood(record: Misfit, kind: object, file: str, line: int | None) -> Problem:
     """The problem for a misfit. `kind` is its record type if the format knows that, else None."""
     lost = holds_call(record.value)
     if kind is None:

@@ -7,7 +7,7 @@ from support import load, samples, write_lines
 
 import retold
 from retold.formats import find
-from retold.formats.agents.gemini.edits import edits_of
+from retold.formats.agents.gemini.reader import Edits
 from retold.formats.source import Source
 
 
@@ -18,7 +18,7 @@ def test_real_logs(path):
     assert sum(call.status == "error" for call in session.calls()) == expected["tool_errors"]
     assert all(len(call.results) == 1 for call in session.calls())
     assert not session.spend().lower_bound
-    assert len(edits_of(Source(path)).live) == expected["live_messages"]
+    assert len(Edits(Source(path)).read_on().live) == expected["live_messages"]
     # What survives the edits is what a reader of the last state alone would count.
     if not session.episode.compactions:
         live = [m.attempt.usage.output_tokens for m in session.convo.messages if m.attempt]

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable
+from retold.formats.helpers import unknown
 from retold.formats.protocol import Format
 from retold.formats.source import LineDecoder, Misfit, Source, holds_call, not_understood
 from retold.model import events as e
@@ -103,7 +104,7 @@ def claims(record: Json) -> bool:
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    reader = _Reader()
+    reader = _MechaReader()
     # The header may stand anywhere, but the fold must know at once what kind of log this is.
     yield e.header(e.Meta("", "mecha", checkpointed=True))
     for number, _, record in source.records(LineDecoder[Json](Json, claims)):
@@ -112,8 +113,7 @@ def events(source: Source) -> Iterator[e.Event]:
             continue
         kind = None if isinstance(record, Misfit) else record.get("record")
         if isinstance(record, Misfit) or not isinstance(kind, str) or kind not in _READERS:
-            value = record.value if isinstance(record, Misfit) else record
-            yield not_understood(Misfit(value, ""), None, source.name, number)
+            yield unknown(record.value if isinstance(record, Misfit) else record, source, number)
             continue
         try:
             for event in list(_READERS[kind](reader, record)):
@@ -133,7 +133,7 @@ def events(source: Source) -> Iterator[e.Event]:
         )
 
 
-class _Reader:
+class _MechaReader:
     def __init__(self) -> None:
         self.meta: e.Meta | None = None
         self.rename: str | None = None
@@ -387,10 +387,14 @@ def _trusted(block: Block, provenance: Any) -> Block:
 
 
 _READERS = {
-    name.removeprefix("on_"): method
-    for name, method in vars(_Reader).items()
-    if name.startswith("on_")
+    "meta": _MechaReader.on_meta,
+    "title": _MechaReader.on_title,
+    "config": _MechaReader.on_config,
+    "message": _MechaReader.on_message,
+    "extend": _MechaReader.on_extend,
+    "rewrite": _MechaReader.on_rewrite,
+    "taint": _MechaReader.on_taint,
+    "summary": _MechaReader.on_summary,
+    "outcome": _MechaReader.on_outcome,
 }
-
-
 FORMAT = Format("mecha", events, claims_line=claims, agent=True)

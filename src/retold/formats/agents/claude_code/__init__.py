@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from retold.formats.agents.claude_code import layout
-from retold.formats.agents.claude_code.records import claims
-from retold.formats.agents.faults import folder_in
+from retold.formats.helpers import folder_in
 from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model.events import Event
@@ -14,9 +13,9 @@ from retold.model.events import Event
 
 def _events(source: Source) -> Iterable[Event]:
     # Every listing imports this module, and most read no file.
-    from retold.formats.agents.claude_code.reader import events
+    from retold.formats.agents.claude_code.reader import ClaudeReader
 
-    return events(source)
+    return ClaudeReader(source)
 
 
 def _folders() -> list[Path]:
@@ -32,7 +31,7 @@ def _folders() -> list[Path]:
 FORMAT = Format(
     "claude-code",
     _events,
-    claims_line=claims,
+    claims_line=layout.claims,
     agent=True,
     tools={"Workflow": "agent"},
     folders=_folders,

@@ -1,18 +1,54 @@
-"""Where Claude Code keeps a session's subagents: beside it, or in a folder named after it."""
+"""The marks of Claude Code's lines, and where it keeps a session's subagents."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from retold.errors import Unreadable
-from retold.formats.agents.claude_code.records import LINES, Line, WireMessage
-from retold.formats.source import LineDecoder, Source, leads_out
+from retold.formats.helpers import JSONL, objects
+from retold.formats.source import Source, leads_out
+from retold.model.value import Json
 
-_ENDINGS = (".jsonl", ".jsonl.gz", ".jsonl.zst")
-_NOTES = LineDecoder[Any](Any, lambda record: "agentId" in record)
+TREE = frozenset({"user", "assistant", "system", "attachment", "progress"})
+SPOKEN = ("user", "assistant")
+TITLES = ("summary", "ai-title", "custom-title")
+"""From the weakest to the strongest."""
+BOOKKEEPING = frozenset(
+    {
+        *("file-history-snapshot", "queue-operation", "permission-mode", "mode", "last-prompt"),
+        *("atis-latch", "agent-name", "agent-color", "agent-setting", "tag", "pr-link"),
+        *("attribution-snapshot", "worktree-state", "task-summary"),
+    }
+)
+_SYSTEM = (
+    *("compact_boundary", "microcompact_boundary", "api_error", "turn_duration"),
+    *("stop_hook_summary", "local_command", "informational", "bridge_status", "away_summary"),
+)
+
+
+def claims(record: Json) -> bool:
+    """Qwen Code's lines have the same envelope, so that alone is no mark."""
+    kind, message = record.get("type"), record.get("message")
+    if kind in SPOKEN:
+        keys = message.keys() if isinstance(message, dict) else set()
+        return bool(keys & {"content", "usage"}) and "parts" not in keys
+    if kind == "system" and (record.get("subtype") not in _SYSTEM or "systemPayload" in record):
+        return False
+    return is_whole(record)
+
+
+def is_whole(record: Json) -> bool:
+    """Progress lines nest copies of messages, but those lack the keys asked for here."""
+    kind = record.get("type")
+    if not isinstance(kind, str):
+        return False
+    if kind in TREE:
+        return "parentUuid" in record or ("sessionId" in record and "uuid" in record)
+    keys = ("sessionId", "leafUuid", "messageId")
+    return (kind in BOOKKEEPING or kind in TITLES) and any(key in record for key in keys)
 
 
 class Subagents(NamedTuple):
@@ -47,7 +83,7 @@ def subagents(path: Path) -> Subagents:
             found.workflows.setdefault(file.parent.name, []).append(file)
         if (agent := agent_id(file)) is None:
             continue
-        if file.name.endswith(_ENDINGS):
+        if file.name.endswith(JSONL):
             found.logs[agent] = file
         elif ".meta.json" in file.name:
             found.notes[agent] = file
@@ -63,7 +99,7 @@ def attachments(path: Path) -> list[Path]:
     """This session's files that are no logs: long tool outputs, notes on subagents, workflows."""
     folders = ("subagents", "tool-results", "workflows")
     files = (file for name in folders for file in _kept(path, name, []))
-    return [file for file in files if agent_id(file) is None or not file.name.endswith(_ENDINGS)]
+    return [file for file in files if agent_id(file) is None or not file.name.endswith(JSONL)]
 
 
 def owner(path: Path) -> str | None:
@@ -75,11 +111,6 @@ def owner(path: Path) -> str | None:
             return folder.parent.name
     beside = _beside(path.parent, path.parent.stat().st_mtime_ns)
     return next((session for session, paths in beside.items() if path in paths), "")
-
-
-def first_message(path: Path) -> Line:
-    """A blank line where there is none."""
-    return next((line for line in _lines(path) if type(line.message) is WireMessage), Line(""))
 
 
 def call_noted(notes: Path) -> str | None:
@@ -95,10 +126,8 @@ def agents_of(workflow: list[Path]) -> list[str]:
     """The subagents that left a file in a workflow's folder, or that its journal names."""
     agents = [agent for file in workflow if (agent := agent_id(file))]
     for journal in (file for file in workflow if stem(file) == "journal"):
-        with contextlib.suppress(OSError, Unreadable):
-            for _, _, entry in Source(journal).records(_NOTES):
-                if isinstance(entry, dict) and isinstance(entry.get("agentId"), str):
-                    agents += filter(None, [entry["agentId"]])
+        named = (entry.get("agentId") for entry in objects(journal, lambda r: "agentId" in r))
+        agents += [agent for agent in named if agent and isinstance(agent, str)]
     return list(dict.fromkeys(agents))
 
 
@@ -125,11 +154,6 @@ def _beside(folder: Path, changed: int) -> dict[str | None, list[Path]]:
     found: dict[str | None, list[Path]] = {}
     for path in sorted(folder.glob("agent-*.jsonl*")):
         if path.is_file() and not leads_out(path, folder):
-            session = next((line.session_id for line in _lines(path) if line.session_id), None)
-            found.setdefault(session, []).append(path)
+            named = (line.get("sessionId") for line in objects(path, is_whole))
+            found.setdefault(next(map(str, filter(None, named)), None), []).append(path)
     return found
-
-
-def _lines(path: Path) -> Iterator[Line]:
-    with contextlib.suppress(OSError, Unreadable):
-        yield from (line for _, _, line in Source(path).records(LINES) if type(line) is Line)

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from retold.formats.agents.codex import layout
-from retold.formats.agents.codex.records import claims
-from retold.formats.agents.faults import folder_in
+from retold.formats.helpers import folder_in
 from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model.events import Event
@@ -13,9 +12,9 @@ from retold.model.events import Event
 
 def _events(source: Source) -> Iterable[Event]:
     # Every listing imports this module, and most read no file.
-    from retold.formats.agents.codex.reader import events
+    from retold.formats.agents.codex.reader import CodexReader
 
-    return events(source)
+    return CodexReader(source, None, set())
 
 
 def _folders() -> list[Path]:
@@ -26,7 +25,7 @@ def _folders() -> list[Path]:
 FORMAT = Format(
     "codex",
     _events,
-    claims_line=claims,
+    claims_line=layout.claims,
     agent=True,
     folders=_folders,
     ignores=("session_index.jsonl*",),

@@ -1,8 +1,9 @@
-"""How Codex's files find each other: by the thread id in their names, in the folder of its day."""
+"""The marks of Codex's files, and how they find each other: by thread id, in a day's folder."""
 
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -10,12 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from retold.errors import Unreadable
-from retold.formats.agents.codex.records import LINES, Line, Opening, opening_of
-from retold.formats.agents.faults import descendants
-from retold.formats.source import LineDecoder, Source, leads_out
+import msgspec
 
-_ENDINGS = (".jsonl", ".jsonl.gz", ".jsonl.zst")
+from retold.errors import Unreadable
+from retold.formats.helpers import JSONL, Shape, descendants, objects
+from retold.formats.source import Source, Stamp, file_stamp, leads_out
+from retold.model.value import Json
+
+ENVELOPES = frozenset(
+    {"session_meta", "response_item", "event_msg", "turn_context", "compacted"}
+    | {"token_usage_record", "world_state"}
+    | {"inter_agent_communication", "inter_agent_communication_metadata"}
+)
 _START = re.compile(
     rb'"name":\s*"spawn_agent"|"type":\s*"(?:EnteredReviewMode|entered_review_mode)"'
 )
@@ -25,7 +32,66 @@ _DAY = re.compile(r"\d{4}/\d\d/\d\d$")
 _REVERTED = re.compile(r"rollout-[\d-]{10}T[\d-]{8}-([\da-f-]{36})_([\da-f-]{36})\.jsonl")
 _NEIGHBOURS = 200
 """How many files may be opened in search of a thread that no file is named after."""
-_INDEX = LineDecoder[Any](Any, lambda record: "thread_name" in record)
+_SEARCH_LASTS = 5
+"""Seconds for which a search of the days' folders holds, unless the latest of them changes."""
+
+
+class HistoryBase(Shape):
+    thread_id: str
+    end_ordinal_exclusive: int
+
+
+class Opening(Shape):
+    """A file's first record, which says whose it is."""
+
+    id: str
+    timestamp: Any = None
+    cwd: str | None = None
+    cli_version: str | None = None
+    model_provider: str | None = None
+    source: Any = None
+    git: Any = None
+    base_instructions: Any = None
+    forked_from_id: str | None = None
+    parent_thread_id: str | None = None
+    agent_path: str | None = None
+    history_mode: Any = None
+    history_base: HistoryBase | None = None
+    subagent_history_start_ordinal: int | None = None
+
+    @property
+    def spawned_by(self) -> str | None:
+        match self.source:
+            case {"subagent": {"thread_spawn": {"parent_thread_id": str(parent)}}}:
+                return parent
+        return self.parent_thread_id
+
+    @property
+    def task_name(self) -> str | None:
+        """What the call that started it named it."""
+        match self.source:
+            case {"subagent": {"thread_spawn": {"agent_path": str(path)}}}:
+                return path.rpartition("/")[2]
+        return self.agent_path and self.agent_path.rpartition("/")[2]
+
+    @property
+    def role(self) -> str:
+        """Codex starts subagents of its own, as for a `review`. A call's are `thread_spawn`."""
+        match self.source:
+            case {"subagent": str(role)} | {"subagent": {"other": str(role)}}:
+                return role
+        return "thread_spawn"
+
+
+def claims(record: Json) -> bool:
+    kind = record.get("type")
+    if kind is None:
+        return record.get("record_type") == "state" or _is_legacy_opening(record)
+    return isinstance(kind, str) and kind in ENVELOPES and isinstance(record.get("payload"), dict)
+
+
+def _is_legacy_opening(record: Json) -> bool:
+    return {"id", "timestamp"} <= record.keys() <= {"id", "timestamp", "instructions", "git"}
 
 
 def owner(path: Path) -> str | None:
@@ -33,7 +99,7 @@ def owner(path: Path) -> str | None:
     if not path.name.startswith("rollout-"):
         return None
     opening = opening_in(path)
-    first = rollouts(path, opening)[0] if _REVERTED.match(path.name) else path
+    first = rollouts(path)[0] if _REVERTED.match(path.name) else path
     if first.name != path.name:
         return first.name.partition(".")[0]
     return opening.spawned_by if opening else None
@@ -44,7 +110,7 @@ def parts(path: Path) -> list[Path]:
 
 
 def _parts(path: Path) -> dict[str, Path]:
-    own = rollouts(path, opening_in(path))
+    own = rollouts(path)
     later = {file.name: file for file in own[own.index(path) + 1 :] if is_inside(file, path)}
     return later | children(path)
 
@@ -65,27 +131,22 @@ def borrowed(path: Path) -> dict[Path, str | None]:
 def _title_files(near: Path) -> list[Path]:
     if (tree := _tree(near)) is None:
         return []
-    files = (tree.with_name(f"session_index{ending}") for ending in _ENDINGS)
+    files = (tree.with_name(f"session_index{ending}") for ending in JSONL)
     return [file for file in files if file.is_file() and not leads_out(file, tree.parent)]
 
 
 def title(thread: str, near: Path) -> str | None:
-    for index in _title_files(near):
-        status = index.stat()
-        return _titles(index, status.st_mtime_ns, status.st_size).get(thread)
-    return None
+    return next((_titles(file, file_stamp(file)).get(thread) for file in _title_files(near)), None)
 
 
-def rollouts(path: Path, opening: Opening | None) -> list[Path]:
+def rollouts(path: Path) -> list[Path]:
     """The files of this one's thread, in order. Each revert starts another."""
+    opening = opening_in(path)
     if opening is None or (opening.history_mode != "paginated" and not opening.history_base):
         return [path]
-    thread, folders = opening.id, _folders_since(path, created(opening.id))
-    found = {
-        rollout: file
-        for folder in folders
-        for rollout, file in _listing(folder).reverts.get(thread, ())
-    }
+    thread = opening.id
+    folders = _revert_folders(path, thread)
+    found = {id: file for at in folders for id, file in _listing(at).reverts.get(thread, ())}
     if _REVERTED.match(path.name) and (first := _named(path, thread)):
         found[thread] = first
     found[rollout_id(path, thread)] = path
@@ -138,10 +199,15 @@ def created(id: object) -> datetime | None:
 
 
 def opening_in(path: Path) -> Opening | None:
-    with contextlib.suppress(OSError, Unreadable):
-        for _, text, line in islice(Source(path).records(LINES), 3):
-            if type(line) is Line and (opening := opening_of(line, text)):
-                return opening
+    return _opening(path, file_stamp(path))
+
+
+@lru_cache(maxsize=64)
+def _opening(path: Path, stamp: Stamp | None) -> Opening | None:
+    for record in islice(objects(path, claims), 3):
+        if record.get("type") in ("session_meta", None):
+            with contextlib.suppress(msgspec.ValidationError):
+                return msgspec.convert(record.get("payload", record), Opening)
     return None
 
 
@@ -162,21 +228,19 @@ def _spawns(path: Path, size: int) -> tuple[tuple[datetime, ...], tuple[str, ...
 
 
 @lru_cache(maxsize=4)
-def _titles(index: Path, changed: int, size: int) -> dict[str, str]:
+def _titles(index: Path, stamp: Stamp | None) -> dict[str, str]:
     found = {}
-    with contextlib.suppress(OSError, Unreadable):
-        for _, _, entry in Source(index).records(_INDEX):
-            match entry:
-                case {"id": str(thread), "thread_name": str(name)}:
-                    found[thread] = name
+    for entry in objects(index, lambda record: "thread_name" in record):
+        match entry:
+            case {"id": str(thread), "thread_name": str(name)}:
+                found[thread] = name
     return found
 
 
 def _named(near: Path, thread: str) -> Path | None:
-    time = created(thread)
-    files = _files(near, (time,) if time else ())
-    named = (file for file in files if file.name.partition(".")[0].endswith(thread))
-    return next((file for file in named if is_inside(file, near)), None)
+    day = created(thread)
+    files = _files(near, (day,) if day else (), thread)
+    return next((file for file in files if is_inside(file, near)), None)
 
 
 def _neighbours(path: Path, days: tuple[datetime, ...]) -> list[Path]:
@@ -193,7 +257,7 @@ def _tree(near: Path) -> Path | None:
     return here.parents[2] if _DAY.search(here.as_posix()) and here.parents[2].name else None
 
 
-def _files(near: Path, days: tuple[datetime, ...]) -> Iterator[Path]:
+def _files(near: Path, days: tuple[datetime, ...], ending: str = "") -> Iterator[Path]:
     """Those beside this one, and those of these days in any time zone."""
     folders = [near.absolute().parent]
     if tree := _tree(near):
@@ -201,24 +265,39 @@ def _files(near: Path, days: tuple[datetime, ...]) -> Iterator[Path]:
         folders += [tree / f"{day:%Y/%m/%d}" for day in around]
         folders.append(tree.with_name("archived_sessions"))
     for folder in dict.fromkeys(folders):
-        yield from _listing(folder).files
+        names = _listing(folder).names
+        yield from (folder / name for name in names if name.partition(".")[0].endswith(ending))
 
 
-def _folders_since(near: Path, time: datetime | None) -> list[str]:
-    """As text: there may be one for each day of years, and every thread asks."""
-    here = str(near.absolute().parent)
+def _revert_folders(near: Path, thread: str) -> list[Path | str]:
+    """There may be a folder for each day of years, so threads share their searches."""
+    here = near.absolute().parent
     if (tree := _tree(near)) is None:
         return [here]
-    first = f"{time - timedelta(1):%Y/%m/%d}" if time else ""
+    latest = str(tree)
+    for _ in ("year", "month", "day"):
+        latest += "".join(f"/{name}" for name in _listing(latest).numbers[-1:])
+    state = (latest, file_stamp(latest), time.monotonic() // _SEARCH_LASTS)
+    month = f"{start - timedelta(1):%Y/%m}" if (start := created(thread)) else ""
+    return [*_search(tree, month, state).get(thread, ()), tree.with_name("archived_sessions"), here]
+
+
+@lru_cache(maxsize=64)
+def _search(tree: Path, month: str, state: object) -> dict[str, list[str]]:
+    """By thread, the folders from this month on that hold its reverts."""
     days = [""]
     for _ in ("year", "month", "day"):
         below = (f"{day}{name}/" for day in days for name in _listing(f"{tree}/{day}").numbers)
-        days = [day for day in below if day >= first[: len(day)]]
-    return [*(f"{tree}/{day}" for day in days), str(tree.with_name("archived_sessions")), here]
+        days = [day for day in below if day >= month[: len(day)]]
+    found: dict[str, list[str]] = {}
+    for folder in (f"{tree}/{day}" for day in days):
+        for thread in _listing(folder).reverts:
+            found.setdefault(thread, []).append(folder)
+    return found
 
 
 class _Listing(NamedTuple):
-    files: list[Path]
+    names: list[str]
     reverts: dict[str, list[tuple[str, Path]]]
     """By thread, the rollout id and the file of each of its reverts."""
     numbers: list[str]
@@ -234,10 +313,16 @@ def _listing(folder: Path | str) -> _Listing:
 
 @lru_cache(maxsize=4096)
 def _listed(folder: Path | str, changed: int) -> _Listing:
-    entries = sorted(Path(folder).iterdir())
-    files = [file for file in entries if file.name.endswith(_ENDINGS) and not file.is_fifo()]
+    with os.scandir(folder) as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    # Opening a pipe would wait for ever.
+    names = [
+        entry.name
+        for entry in entries
+        if entry.name.endswith(JSONL) and (entry.is_file() or not Path(entry).is_fifo())
+    ]
     reverts: dict[str, list[tuple[str, Path]]] = {}
-    for file in files:
-        if named := _REVERTED.match(file.name):
-            reverts.setdefault(named[1], []).append((named[2], file))
-    return _Listing(files, reverts, [entry.name for entry in entries if entry.name.isdigit()])
+    for name in names:
+        if named := _REVERTED.match(name):
+            reverts.setdefault(named[1], []).append((named[2], Path(folder, name)))
+    return _Listing(names, reverts, [entry.name for entry in entries if entry.name.isdigit()])

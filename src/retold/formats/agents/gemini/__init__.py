@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from retold.formats.agents.faults import folder_in
 from retold.formats.agents.gemini import layout
-from retold.formats.agents.gemini.records import claims
+from retold.formats.helpers import folder_in
 from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model.events import Event
@@ -13,9 +12,9 @@ from retold.model.events import Event
 
 def _events(source: Source) -> Iterable[Event]:
     # Every listing imports this module, and most read no file.
-    from retold.formats.agents.gemini.reader import events
+    from retold.formats.agents.gemini.reader import Edits
 
-    return events(source)
+    return Edits(source)
 
 
 def _folders() -> list[Path]:
@@ -25,8 +24,8 @@ def _folders() -> list[Path]:
 FORMAT = Format(
     "gemini-cli",
     _events,
-    claims_line=claims,
-    claims_document=claims,
+    claims_line=layout.claims,
+    claims_document=layout.claims,
     agent=True,
     folders=_folders,
     parts=layout.parts,

@@ -1,14 +1,34 @@
-"""Gemini CLI keeps a session's subagents in a folder of `chats` that is named by its id."""
+"""The marks of Gemini CLI's records, and its subagents: in a folder named by their parent's id."""
 
 import contextlib
 import re
 from pathlib import Path
+from typing import Any
 
 from retold.errors import Unreadable
-from retold.formats.agents.faults import descendants
+from retold.formats.helpers import descendants
 from retold.formats.source import Source, leads_out
 
+KINDS = ("user", "gemini", "info", "error", "warning")
+_HEAD = {"sessionId", "startTime", "lastUpdated", "kind", "summary", "messages"}
 _ID = re.compile(rb'"sessionId":\s*"([\w-]+)"')
+
+
+def claims(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return False
+    if len(record) == 1:
+        return not record.keys().isdisjoint(("$set", "$rewindTo", "$patch"))
+    if "sessionId" in record:
+        given = record.get("messages")
+        said = [m for m in given if isinstance(m, dict)] if isinstance(given, list) else []
+        # Early Qwen Code wrote the same document, with replies under its own name.
+        return all(message.get("type") != "qwen" for message in said) and (
+            "projectHash" in record
+            or ("startTime" in record and record.keys() <= _HEAD)
+            or any(message.get("type") in KINDS for message in said)
+        )
+    return record.get("type") in KINDS and {"id", "timestamp", "content"} <= record.keys()
 
 
 def owner(path: Path) -> str | None:
