@@ -3,14 +3,16 @@ import json
 import os
 import random
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import pytest
 import zstandard
 from agents import Chat, Rollout
 from claude import Log
 from formats.test_fuzz import ROUNDS, damaged
-from support import RETOLD, cli, samples
+from support import RETOLD, cli, samples, write_lines
 
 import retold
 from retold.errors import RetoldError
@@ -132,6 +134,41 @@ def test_a_corrupt_index_is_rebuilt(tmp_path, home, spoil):
     index.write_bytes(spoil(index.read_bytes()))
     assert retold.search("gone", tmp_path) == found
     assert os.name == "nt" or index.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("fault", ["BEGIN EXCLUSIVE", "ALTER TABLE bills RENAME lines TO other"])
+def test_a_lock_or_another_error_that_is_no_damage_leaves_the_index(
+    tmp_path, home, monkeypatch, fault
+):
+    claude(tmp_path)
+    since = {"since": "2026-05-01T10:00:00.5Z"}
+    report = retold.usage(tmp_path, **since)
+    (index,) = home.rglob("*.sqlite")
+    monkeypatch.setattr(database, "_WAIT", 0)
+    with closing(sqlite3.connect(index, isolation_level=None)) as other:
+        other.execute("CREATE TABLE witness (name)")
+        other.execute(fault)
+        assert retold.usage(tmp_path, **since) == report
+    with closing(sqlite3.connect(index)) as after:
+        assert after.execute("SELECT * FROM witness").fetchall() == []
+
+
+def test_a_rename_in_codex_is_seen_and_only_that_session_is_read_again(tmp_path, reads):
+    logs = [Rollout(), Rollout()]
+    for log in logs:
+        log.turn("Untitled", "Fine")
+    renamed, _ = (log.save(tmp_path) for log in logs)
+
+    def titles():
+        reads.clear()
+        found = {one.id: one.title for one in retold.ls(tmp_path / "sessions").sessions}
+        return [found[log.id] for log in logs]
+
+    assert titles() == ["Untitled", "Untitled"]
+    for title in ("First name", "Second"):
+        write_lines(tmp_path / "session_index.jsonl", [{"id": logs[0].id, "thread_name": title}])
+        assert (titles(), reads) == ([title, "Untitled"], [renamed.name])
+    assert (titles(), reads) == (["Second", "Untitled"], [])
 
 
 def test_another_versions_index_is_replaced_and_none_is_needed(tmp_path, home, monkeypatch, reads):

@@ -250,6 +250,33 @@ def test_the_table_explains_its_total_and_csv_keeps_text_as_text(tmp_path):
     assert [(r["key"], r["input_tokens"]) for r in rows] == [("'=cmd()", "20"), ("/srv/api", "")]
 
 
+def test_csv_says_what_a_row_is_before_what_it_spent(tmp_path):
+    claude(tmp_path / "s1.jsonl", ("r1", 10, 1))
+    assert cli("usage", tmp_path, "--by", "agent", "--csv").stdout.splitlines() == [
+        "key,title,requests,input_tokens,cache_read_tokens,cache_write_tokens,output_tokens,"
+        "reasoning_tokens,tool_calls,cost_usd,reported,lower_bound,unpriced",
+        "claude-code,,1,10,0,0,1,0,1,4.5e-05,true,false,",
+    ]
+
+
+def test_a_session_that_lost_its_only_request_is_a_lower_bound_in_every_view(tmp_path):
+    path = claude(tmp_path / "s1.jsonl")
+    path.write_bytes(path.read_bytes() + b'{"type": "assistant", "mess\n')
+    report = retold.usage(path)
+    views = [retold.read(path).spend(), *retold.ls(path).sessions, report.total, *report.rows]
+    assert [(one.lower_bound, one.reported) for one in views] == [(True, False)] * 4
+
+
+def test_a_cost_that_lacks_a_surcharge_is_counted(tmp_path):
+    log = Log()
+    log.reply("Hi")
+    log.reply("Hi", model="claude-opus-4-6")
+    log.records[-1]["message"]["usage"]["inference_geo"] = "moon"
+    check_agrees(path := log.save(tmp_path / "s1.jsonl"))
+    report = retold.usage(path)
+    assert (report.counted.surcharged, report.total.lower_bound) == (1, True)
+
+
 def test_copies_that_went_different_ways_are_both_listed_and_checked(tmp_path):
     claude(tmp_path / "start.jsonl", ("a", 10, 1), session="same")
     claude(tmp_path / "left.jsonl", ("a", 10, 1), ("b", 20, 1), session="same")

@@ -9,7 +9,8 @@ from support import ROOT
 
 from retold import Unreadable
 from retold.model.usage import Usage
-from retold.pricing import price_file, pricer
+from retold.pricing import pricer
+from retold.pricing.user import price_file
 
 MODELS = [
     *("claude-sonnet-4-5-20250929", "claude-opus-4-6", "claude-haiku-4-5", "gpt-4o", "gpt-5-codex"),

@@ -17,7 +17,7 @@ from support import SAMPLES, cli, needs_samples
 
 import retold
 from retold import scorers
-from retold.pricing import price_file
+from retold.pricing.user import price_file
 
 pytestmark = pytest.mark.parametrize("read", [from_har, captured])
 

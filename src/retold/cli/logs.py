@@ -50,10 +50,9 @@ def ls(paths: tuple[str, ...], as_json: bool, as_csv: bool, filters: "FilterOpti
       retold ls --since 7d --project billing
     """
     from retold.index import queries
-    from retold.index.queries import Listed
 
     listing = queries.ls(*paths, progress=progress, **filters)
-    if not print_data(listing, listing.sessions, _columns(Listed), as_json, as_csv):
+    if not print_data(listing, listing.sessions, _columns(queries.Listed), as_json, as_csv):
         from retold.reports.logs import listing_report
 
         if listing.sessions:
@@ -80,16 +79,15 @@ def search(
       retold search "rm -rf" --agent codex
     """
     from retold.index import queries
-    from retold.index.queries import Match
 
     found = queries.search(text, *paths, progress=progress, **filters)
-    if not print_data(found, found.matches, Match.__struct_fields__, as_json, as_csv):
+    if not print_data(found, found.matches, queries.Match.__struct_fields__, as_json, as_csv):
         from retold.reports.logs import search_report
         from retold.reports.words import plural
 
         print_document(search_report(found.matches))
         count, sessions = len(found.matches), len({match.path for match in found.matches})
-        warn(f"{count:,} match{'es' * (count != 1)} in {plural(sessions, 'session')}")
+        warn(f"{count:,} {'match' if count == 1 else 'matches'} in {plural(sessions, 'session')}")
     finish(paths, found.skipped)
 
 
@@ -114,10 +112,9 @@ def usage(
       retold usage --since 2026-03 --by model
     """
     from retold.index import queries
-    from retold.index.queries import UsageRow
 
     report = queries.usage(*paths, by=by, progress=progress, **filters)
-    if not print_data(report, report.rows, _columns(UsageRow), as_json, as_csv):
+    if not print_data(report, report.rows, _columns(queries.UsageRow), as_json, as_csv):
         from retold.reports.logs import usage_report
 
         if report.rows or report.counted.sessions:

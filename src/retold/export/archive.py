@@ -25,8 +25,8 @@ from retold.parallel import each_file
 _PACKED = (".gz", ".zst")
 _CHUNK = 2**20
 
-Difference = Literal["new", "none", "grown", "other"]
-_OUTCOMES: dict[Difference, Literal["new", "updated", "unchanged"]] = {
+_Change = Literal["new", "none", "grown", "other"]
+_OUTCOMES: dict[_Change, Literal["new", "updated", "unchanged"]] = {
     "new": "new",
     "none": "unchanged",
     "grown": "updated",
@@ -92,14 +92,14 @@ def _place(folder: Path, path: Path, packed: bool) -> Path:
     return folder / (f"{place}.zst" if packed and path.suffix not in _PACKED else place)
 
 
-def _file_change(path: Path, copy: Path) -> Difference:
+def _file_change(path: Path, copy: Path) -> _Change:
     """A file that is compressed already is copied as it is, even if it cannot be unfolded."""
     if copy.name == path.name and _change(lambda: path.open("rb"), copy, as_stored=True) == "none":
         return "none"
     return _change(Source(path).open, copy)
 
 
-def _change(original: Callable[[], IO[bytes]], copy: Path, as_stored: bool = False) -> Difference:
+def _change(original: Callable[[], IO[bytes]], copy: Path, as_stored: bool = False) -> _Change:
     """By content: sizes and times say nothing of a copy that a loss of power has cut short."""
     if not copy.exists():
         return "new"
@@ -127,7 +127,7 @@ def _set_aside(folder: Path, copy: Path) -> None:
         _write(earlier / file.relative_to(folder), file.read_bytes(), file.stat())
 
 
-def _keep(path: Path, copy: Path, change: Difference) -> Kept:
+def _keep(path: Path, copy: Path, change: _Change) -> Kept:
     try:
         status = path.stat()
         if change != "none":

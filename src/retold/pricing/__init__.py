@@ -1,13 +1,9 @@
 """The price of one request, from the user's own prices or else from genai-prices. Offline."""
 
-import os
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache, partial
-from pathlib import Path
 
-from retold.home import data_folder
 from retold.model.usage import Usage, unless_standard
 from retold.pricing import published, user
 from retold.pricing.rates import Period, Terms, cost_of, unlike_text
@@ -16,38 +12,30 @@ Pricer = Callable[[str | None, datetime | None, Usage, int], float | None]
 """`(model, time, usage, requests)` to US dollars, or to None where the price is unknown.
 
 A cost that lacks only a surcharge is an `AtLeast`."""
-_Prices = Callable[[Terms], list[Period]]
-
-
-def price_file() -> Path:
-    named = os.environ.get("RETOLD_PRICES")
-    return Path(named).expanduser() if named else data_folder() / "prices.toml"
 
 
 def edition() -> str:
     """Changes whenever a price may have, for those who keep what they have priced."""
-    path = price_file()
-    own = path.read_bytes() if path.exists() or "RETOLD_PRICES" in os.environ else b""
-    return f"{published.edition()}-{zlib.crc32(own)}"
+    return f"{published.edition()}-{zlib.crc32(user.content())}"
 
 
 def pricer() -> Pricer:
     """A pricer for the user's price file as it is when a price is first needed."""
-    prices: _Prices | None = None
+    content: bytes | None = None
     known: dict[object, tuple[list[Period], Terms]] = {}
 
     def price(
         model: str | None, time: datetime | None, usage: Usage, requests: int
     ) -> float | None:
-        nonlocal prices
+        nonlocal content
         if usage.cost_usd is not None or not model:
             return usage.cost_usd
         key = (model, usage.host, usage.tier, usage.speed, usage.region)
         if (found := known.get(key)) is None:
-            prices = prices or _current()
+            content = user.content() if content is None else content
             # A recording by hand may spell out the standard.
             terms = Terms(model, usage.host, *map(unless_standard, key[2:]))
-            found = known[key] = prices(terms), terms
+            found = known[key] = user.periods(content, terms), terms
         (own, terms), time = found, time or datetime.now(UTC)
         cost = cost_of(own, time, usage, requests) if own else None
         return cost_of(published.periods(terms), time, usage, requests) if cost is None else cost
@@ -60,18 +48,3 @@ def unpriced_name(model: str | None, usage: Usage) -> str:
     terms = [f"{name} {word}" for name in ("tier", "speed") if (word := getattr(usage, name))]
     named = ", ".join(terms + unlike_text(usage))
     return f"{model} ({named})" if model and named else model or "unknown"
-
-
-def _current() -> _Prices:
-    path = price_file()
-    try:
-        return _own_prices(path, path.stat().st_mtime_ns)
-    except (FileNotFoundError, NotADirectoryError):
-        if "RETOLD_PRICES" in os.environ:
-            raise
-        return lambda terms: []
-
-
-@cache
-def _own_prices(path: Path, changed: int) -> _Prices:
-    return cache(partial(user.periods, user.read(path)))

@@ -1,12 +1,16 @@
 """Dated rates, and the arithmetic that applies them."""
 
 from datetime import UTC, datetime, time
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from retold.model.usage import Usage
 from retold.model.value import Value
 
 MODALITIES = ("audio", "image", "video")
+
+Dollars = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
 
 
 class AtLeast(float):
@@ -23,10 +27,10 @@ class Terms(NamedTuple):
     region: str | None
 
 
-class ModalityRates(Value, frozen=True):
-    input: float | None = None
-    output: float | None = None
-    cache_read: float | None = None
+class ModalityRates(Value, frozen=True, forbid_unknown_fields=True):
+    input: Dollars | None = None
+    output: Dollars | None = None
+    cache_read: Dollars | None = None
 
 
 class Rates(Value, frozen=True):

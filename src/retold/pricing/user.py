@@ -1,23 +1,17 @@
 """The user's price file: TOML, with one `[[price]]` table for each model, date and terms."""
 
+import os
 from datetime import UTC, date, datetime, time
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 
 from retold.errors import Unreadable
+from retold.home import data_folder
 from retold.model.usage import unless_standard
-from retold.pricing.rates import MODALITIES, ModalityRates, Period, Rates, Terms
-
-Dollars = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
-
-
-class _Modality(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    input: Dollars | None = None
-    output: Dollars | None = None
-    cache_read: Dollars | None = None
+from retold.pricing.rates import Dollars, ModalityRates, Period, Rates, Terms
 
 
 class Price(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,9 +22,9 @@ class Price(msgspec.Struct, forbid_unknown_fields=True):
     cache_write: Dollars | None = None
     cache_write_1h: Dollars | None = None
     per_search: Dollars | None = None
-    audio: _Modality = _Modality()
-    image: _Modality = _Modality()
-    video: _Modality = _Modality()
+    audio: ModalityRates = ModalityRates()
+    image: ModalityRates = ModalityRates()
+    video: ModalityRates = ModalityRates()
     since: date = date.min
     tier: str | None = None
     speed: str | None = None
@@ -42,19 +36,38 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     price: list[Price] = []
 
 
-def read(path: Path) -> list[Price]:
+def price_file() -> Path:
+    named = os.environ.get("RETOLD_PRICES")
+    return Path(named).expanduser() if named else data_folder() / "prices.toml"
+
+
+def content() -> bytes:
+    """Only a file that the user has named must be there."""
     try:
-        return msgspec.toml.decode(path.read_text("utf-8-sig"), type=_File, strict=False).price
+        return price_file().read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        if "RETOLD_PRICES" in os.environ:
+            raise
+        return b""
+
+
+@cache
+def _prices(content: bytes) -> list[Price]:
+    if not content:
+        return []
+    try:
+        return msgspec.toml.decode(content.decode("utf-8-sig"), type=_File, strict=False).price
     except ValueError as error:
         raise Unreadable(
-            f"{path}: {error}. Each [[price]] needs a model, and input and output in US dollars "
-            "per million tokens."
+            f"{price_file()}: {error}. Each [[price]] needs a model, and input and output in US "
+            "dollars per million tokens."
         ) from None
 
 
-def periods(prices: list[Price], terms: Terms) -> list[Period]:
+@cache
+def periods(content: bytes, terms: Terms) -> list[Period]:
     """A price that names the request's host or region outranks one that holds for any."""
-    own = [price for price in prices if _applies(price, terms)]
+    own = [price for price in _prices(content) if _applies(price, terms)]
     own.sort(key=lambda price: (bool(price.region), bool(price.host), price.since))
     return [_period(price, terms) for price in own]
 
@@ -76,10 +89,7 @@ def _period(price: Price, terms: Terms) -> Period:
     read = price.input if price.cache_read is None else price.cache_read
     write = price.input if price.cache_write is None else price.cache_write
     write_1h = write if price.cache_write_1h is None else price.cache_write_1h
-    audio, image, video = (
-        ModalityRates(*msgspec.structs.astuple(getattr(price, name))) for name in MODALITIES
-    )
     text = (price.input, price.output, read, write, write_1h, price.output)
-    rates = Rates(0, *text, price.per_search, audio=audio, image=image, video=video)
+    rates = Rates(0, *text, price.per_search, 0, price.audio, price.image, price.video)
     premium = None if terms.region and not price.region else 1.0
     return Period([rates], datetime.combine(price.since, time(), UTC), premium=premium)

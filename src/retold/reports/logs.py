@@ -8,7 +8,7 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from retold.pricing import price_file
+from retold.pricing.user import price_file
 from retold.reports.document import (
     Bar,
     Bullets,

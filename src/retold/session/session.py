@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import reduce
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from retold.errors import RetoldError
 from retold.model.config import Config
-from retold.model.episode import Episode
+from retold.model.episode import Episode, EpisodeUsage
 from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded
 from retold.model.history import REASONS, Call, Datum, Message, Request, Rewrite, cause_of
 from retold.model.tools import CLEAN, Taint
@@ -251,9 +251,7 @@ class Session(Stretch):
         """The recorded outcomes folded into one; derived for a source that records none."""
         if self.outcomes or self.meta.checkpointed:
             return reduce(Episode.then, self.outcomes) if self.outcomes else None
-        from retold.session.episode import derived
-
-        return derived(self)
+        return _derived_episode(self)
 
     @property
     def duration_ms(self) -> int | None:
@@ -270,3 +268,48 @@ class Session(Stretch):
         """The recorded title, or else the first line of the first prompt."""
         prompts = (run.prompt.text.strip() for run in self.runs if run.prompt)
         return self.meta.title or next(filter(None, prompts), "").partition("\n")[0]
+
+
+_STOP_CAUSES = {"completed": "completed", "stopped": "interrupted", "interrupted": "interrupted"}
+
+
+def _derived_episode(session: Session) -> Episode | None:
+    """For a source that records no outcomes, worked out from its history."""
+    from retold.session.spend import charged, spend
+
+    if not session.runs:
+        return None
+    calls = list(session.calls())
+    statuses = [call.status for call in calls]
+    own = spend(replace(session, subagents=[]))
+    cached = own.cache_read_tokens + own.cache_write_tokens
+    inherited = {message.id for message in session.history if message.standing == "inherited"}
+    last = session.runs[-1]
+    last_calls = list(last.calls())
+    stop_cause = last.stop_cause or _STOP_CAUSES.get(last.status)
+    return Episode(
+        turns=sum(request.answered for request in charged(session.attempts)),
+        usage=EpisodeUsage(
+            max(0, own.input_tokens - cached),
+            own.output_tokens,
+            own.cache_write_tokens,
+            own.cache_read_tokens,
+        ),
+        usage_complete=own.reported and not own.lower_bound,
+        stop_cause=stop_cause,
+        exhausted=stop_cause in ("max_turns", "output_token_budget", "cost_budget"),
+        ended_on_failed_call=bool(last_calls) and last_calls[-1].status == "error",
+        tool_calls=len(calls),
+        tool_errors=statuses.count("error"),
+        tool_denied=statuses.count("denied"),
+        malformed_tool_args=sum((call.block.raw or "").startswith("{") for call in calls),
+        blocked_sends=sum(
+            call.status == "denied" and bool(call.profile.sends and call.taint.both)
+            for call in calls
+        ),
+        compactions=sum(
+            r.kind == "summarising" and r.after not in inherited for r in session.rewrites
+        ),
+        taint=session.convo.taint,
+        cost_usd=None if own.unpriced else own.cost_usd,
+    )
