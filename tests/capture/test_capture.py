@@ -18,10 +18,10 @@ from msgspec import json as fast
 from msgspec.structs import replace
 
 import retold
-from retold.capture import exchange
 from retold.capture.clients import answered_by
 from retold.capture.patches import Patch, canonical, patch_between, patched
 from retold.capture.tape import Answer, Tape
+from retold.conversations import exchange
 from retold.model.events import Exchanged
 from retold.providers.openai import ChatDecoder
 from retold.stores.folder import Unwritable

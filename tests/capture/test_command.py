@@ -16,11 +16,11 @@ from mock_provider import Reply
 from support import RETOLD, cli
 
 import retold
-from retold.capture import router as conversations
 from retold.capture.command import Logs
 from retold.capture.proxy import Proxy
-from retold.capture.router import Conversations
 from retold.capture.tape import Answer
+from retold.capture.traffic import Traffic
+from retold.conversations import router as conversations
 from retold.recording.recorder import journal_of
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -108,10 +108,10 @@ def test_what_goes_wrong_before_the_program_starts(log, monkeypatch):
 
 
 @contextmanager
-def through(router, **options):
+def through(traffic, **options):
     """A client of the proxy, as the recorded program would make one."""
     with (
-        Proxy(router, **options) as proxy,
+        Proxy(traffic, **options) as proxy,
         httpx2.Client(base_url=proxy.environment["OPENAI_BASE_URL"], timeout=60) as client,
     ):
         yield client
@@ -129,7 +129,7 @@ def test_conversations_with_the_same_answers_stay_apart(serve, tmp_path, monkeyp
     serve(lambda seen: "OK.")
     topics, logs = [f"topic {n // 2}" for n in range(12)], Logs(tmp_path)
 
-    with through(logs) as client, ThreadPoolExecutor(12) as pool:
+    with through(logs.traffic) as client, ThreadPoolExecutor(12) as pool:
         for more in ([], ["OK.", "more"], ["OK.", "more", "OK.", "bye"]):
             list(pool.map(lambda topic, more=more: ask(client, topic, *more), topics))
     logs.close(None)
@@ -144,7 +144,7 @@ def test_a_stream_is_passed_on_at_once_and_breaks_as_it_did(serve):
     body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "stream": True}
     with (
         retold.Recorder() as rec,
-        through(Conversations(journal_of(rec))) as client,
+        through(Traffic.into(journal_of(rec))) as client,
         client.stream("POST", "chat/completions?v=1", json=body, headers={"x-own": "1"}) as reply,
         pytest.raises(httpx2.RemoteProtocolError),
     ):
@@ -159,7 +159,7 @@ def test_a_stream_is_passed_on_at_once_and_breaks_as_it_did(serve):
 def test_an_aside_by_header_and_a_chunked_request(serve):
     mock = serve()
     pieces = [b'{"model": "m", "messages": [{"role": ', b'"user", "content": "hi"}]}']
-    with retold.Recorder() as rec, through(Conversations(journal_of(rec))) as client:
+    with retold.Recorder() as rec, through(Traffic.into(journal_of(rec))) as client:
         ask(client, "a title", headers={"Retold-Aside": "1"})
         client.post("chat/completions", content=iter(pieces))
     assert (convo(rec.session), rec.session.subagents) == (["hi", "You said: hi"], [])
@@ -182,7 +182,7 @@ def test_a_provider_that_is_down_is_a_502():
     with socket.socket() as deaf, retold.Recorder() as rec:
         deaf.bind(("127.0.0.1", 0))
         environ = {"OPENAI_API_BASE": f"http://127.0.0.1:{deaf.getsockname()[1]}/v1"}
-        with through(Conversations(journal_of(rec)), environ=environ) as client:
+        with through(Traffic.into(journal_of(rec)), environ=environ) as client:
             reply = client.post("responses", json={"input": "hi"})
     assert (reply.status_code, rec.session.runs[0].error_kind) == (502, "infra")
     assert "no answer from 127.0.0.1" in reply.text
@@ -205,7 +205,8 @@ def test_the_program_reaches_the_proxy_past_its_own():
 
 def test_questions_that_share_their_examples_are_not_one_conversation(serve, tmp_path):
     serve(lambda seen: "positive")
-    with through(logs := Logs(tmp_path)) as client:
+    logs = Logs(tmp_path)
+    with through(logs.traffic) as client:
         for review in ("fine", "great", "superb"):
             ask(client, "lovely", "positive", review)
     logs.close(None)

@@ -13,11 +13,8 @@ from typing import Any, Self, cast
 
 import httpx2
 
-from retold.capture.exchange import Exchange, Intercepted, intercepted
-from retold.capture.router import OneConversation, Router
 from retold.capture.tape import Answer, Answerer
-from retold.providers import PROVIDERS, is_compaction
-from retold.providers.unread import is_unread
+from retold.capture.traffic import Intercepted, LiveExchange, Traffic
 from retold.recording.recorder import current, journal_of, setting
 
 _aside = ContextVar("retold_aside", default=False)
@@ -75,7 +72,7 @@ class Client(_Rebuildable, httpx2.Client):
     def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
-        response = self.relay(request, _router(), _aside.get(), current_answerer(), **options)
+        response = self.relay(request, _traffic(), _aside.get(), current_answerer(), **options)
         if not stream:
             try:
                 response.read()
@@ -86,13 +83,13 @@ class Client(_Rebuildable, httpx2.Client):
     def relay(
         self,
         request: httpx2.Request,
-        router: Router | None,
+        traffic: Traffic | None,
         aside: bool,
         answerer: Answerer | None,
         **options: Any,
     ) -> httpx2.Response:
         """As `send` with `stream`, and with nothing taken from the context."""
-        with _passing(request, router, aside, answerer) as (exchange, response):
+        with _passing(request, traffic, aside, answerer) as (exchange, response):
             return tapped(response or super().send(request, stream=True, **options), exchange)
 
 
@@ -100,7 +97,10 @@ class AsyncClient(_Rebuildable, httpx2.AsyncClient):
     async def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
-        with _passing(request, _router(), _aside.get(), current_answerer()) as (exchange, response):
+        with _passing(request, _traffic(), _aside.get(), current_answerer()) as (
+            exchange,
+            response,
+        ):
             response = response or await super().send(request, stream=True, **options)
             response = tapped(response, exchange)
         if not stream:
@@ -112,7 +112,7 @@ class AsyncClient(_Rebuildable, httpx2.AsyncClient):
         return response
 
 
-def _router() -> Router | None:
+def _traffic() -> Traffic | None:
     if (recorder := current.get()) is None:
         return None
     journal = journal_of(recorder)
@@ -123,46 +123,29 @@ def _router() -> Router | None:
                 "await the task inside the block"
             )
         elif journal.capture is None:
-            journal.capture = OneConversation(journal)
-        return cast(Router | None, journal.capture)
+            journal.capture = Traffic.into(journal, block=True)
+        return cast(Traffic | None, journal.capture)
 
 
 @contextmanager
 def _passing(
-    request: httpx2.Request, router: Router | None, aside: bool, answerer: Answerer | None
-) -> Iterator[tuple[Exchange | None, httpx2.Response | None]]:
+    request: httpx2.Request, traffic: Traffic | None, aside: bool, answerer: Answerer | None
+) -> Iterator[tuple[LiveExchange | None, httpx2.Response | None]]:
     """Record the request and any failure to get a response. A response is the answerer's."""
-    if not (router or answerer):
+    if not (traffic or answerer):
         yield None, None
         return
-    asked = intercepted(request)
-    exchange = _begin(router, request, asked, aside) if router else None
+    intercepted = Intercepted(request, aside)
+    exchange = traffic.begin(intercepted) if traffic else None
     try:
-        yield exchange, played(answerer(asked.ask), request) if answerer else None
+        yield exchange, played(answerer(intercepted.ask), request) if answerer else None
     except BaseException as error:
         if exchange:
             exchange.finish(error)
         raise
 
 
-def _begin(
-    router: Router, request: httpx2.Request, asked: Intercepted, aside: bool
-) -> Exchange | None:
-    if is_compaction(asked.url):
-        return router.begin(asked._replace(provider=PROVIDERS["responses"]), aside=True)
-    if asked.kept or is_unread(request.method, asked.url, _content(request)):
-        return router.begin(asked, aside)
-    return None
-
-
-def _content(request: httpx2.Request) -> bytes:
-    try:
-        return request.content
-    except httpx2.RequestNotRead:
-        return b""
-
-
-def tapped(response: httpx2.Response, exchange: Exchange | None) -> httpx2.Response:
+def tapped(response: httpx2.Response, exchange: LiveExchange | None) -> httpx2.Response:
     if exchange is None:
         return response
     exchange.respond(response.status_code, response.headers, str(response.request.url))
@@ -178,7 +161,7 @@ def tapped(response: httpx2.Response, exchange: Exchange | None) -> httpx2.Respo
 class _Tap(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     """Each chunk goes on as it comes, as soon as it is on record."""
 
-    def __init__(self, response: httpx2.Response, exchange: Exchange) -> None:
+    def __init__(self, response: httpx2.Response, exchange: LiveExchange) -> None:
         self._exchange = exchange
         self._stream: Any = response.stream
         self._chunks: Any = None

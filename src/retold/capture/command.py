@@ -8,89 +8,78 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import Self
 
-from retold.capture.exchange import Exchange
 from retold.capture.proxy import Proxy
-from retold.capture.router import Conversation, Conversations, Router
 from retold.capture.tape import Answerer
-from retold.conversations.leading import leading_events
+from retold.capture.traffic import LiveConversation, Traffic
+from retold.conversations.router import Router, leading_events
 from retold.errors import RetoldError
 from retold.model.events import RunEnded
 from retold.model.value import Value
 from retold.processes import find_program
 from retold.recording.faults import interruption
-from retold.recording.journal import new_uuid
+from retold.recording.journal import Journal, new_uuid
 from retold.recording.record import Recording, record, recordings_folder
 from retold.recording.recorder import journal_of
 from retold.stores.folder import rewrite
 
 
-class OneLog(Conversations):
-    def __init__(self, path: Path) -> None:
-        self._new = not path.exists()
-        self._log = record(path)
-        super().__init__(journal_of(self._log.open()))
-        self._opened_at = self.main.journal.log.seq
+class Logs:
+    """Where a program's traffic goes: one log, or a folder with one for each conversation."""
+
+    def __init__(self, output: Path) -> None:
+        self._open: dict[Journal, tuple[Recording, int]] = {}
+        """Each with the number of its last event when it was opened."""
+        self._grown: dict[Path, bool] = {}
+        one = output.is_file() or (output.suffix.lower() == ".jsonl" and not output.is_dir())
+        self._new_file = output if one and not output.exists() else None
+        if one:
+            self.traffic = Traffic.into(self.open(output), ends_runs=True)
+        else:
+            output.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.traffic = Traffic(Router(lambda: _InOwnLog(self, output / f"{new_uuid()}.jsonl")))
 
     @property
     def paths(self) -> list[Path]:
-        """The log, if anything was added to it."""
-        return [self._log.path] if self.main.journal.log.seq > self._opened_at else []
+        """Of the closed logs that anything was added to."""
+        return [path for path, grown in self._grown.items() if grown]
 
-    def began(self, conversation: Conversation, exchange: Exchange) -> None:
-        super().began(conversation, exchange)
-        exchange.then = conversation.end_run_if_answered
+    def open(self, path: Path) -> Journal:
+        recording = record(path)
+        journal = journal_of(recording.open())
+        self._open[journal] = recording, journal.log.seq
+        self._grown.setdefault(path, False)
+        return journal
 
-    def close(self, end: RunEnded | None) -> None:
-        """`end` is how the program ended, which is how the runs still open end."""
-        with self.lock:
-            self._log.close(_ending(self.main, end))
-            # Only now is it known whether the first request was the conversation or its title.
-            if self._new and (events := leading_events(self.main.journal.session)):
-                rewrite(self._log.path, events)
-
-
-class Logs(Router):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(threading.RLock(), None)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.paths: list[Path] = []
-        self._folder = folder
-        self._open: dict[Conversation, Recording] = {}
-        self._closed = False
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
-
-    def new(self) -> Conversation:
-        conversation = self._opened(path := self._folder / f"{new_uuid()}.jsonl")
-        self.paths.append(path)
-        return conversation
-
-    def rest(self, conversation: Conversation) -> Callable[[], Conversation]:
-        log = self._open.pop(conversation)
-        log.close()
-        return partial(self._opened, log.path)
+    def close_one(self, journal: Journal, end: RunEnded | None = None) -> None:
+        recording, seq = self._open.pop(journal)
+        # A provider's failure says better than an exit status what became of a run.
+        last = journal.last_request()
+        recording.close(end if last and last.error_kind != "infra" else None)
+        self._grown[recording.path] |= journal.log.seq > seq
+        # Only now is it known whether the first request was the conversation or its title.
+        if self._new_file and (events := leading_events(journal.session)):
+            rewrite(self._new_file, events)
 
     def close(self, end: RunEnded | None) -> None:
         """`end` is how the program ended, which is how the runs still open end."""
-        with self.lock, ExitStack() as closing:
-            self._closed = True
-            for conversation, log in self._open.items():
-                closing.callback(log.close, _ending(conversation, end))
-
-    def _opened(self, path: Path) -> Conversation:
-        log = record(path)
-        self._open[conversation := Conversation(journal_of(log.open()))] = log
-        return conversation
+        with self.traffic.lock, ExitStack() as closing:
+            self.traffic.closed = True
+            for journal in self._open:
+                closing.callback(self.close_one, journal, end)
 
 
-def _ending(conversation: Conversation, end: RunEnded | None) -> RunEnded | None:
-    """A provider's failure says better than an exit status what became of a run."""
-    run = conversation.journal.open_run
-    asked = [attempt for attempt in run.attempts if not attempt.aside] if run else []
-    return end if asked and asked[-1].error_kind != "infra" else None
+class _InOwnLog(LiveConversation):
+    """While it rests, it holds neither memory nor an open file."""
+
+    def __init__(self, logs: Logs, path: Path) -> None:
+        super().__init__(logs.open(path))
+        self._logs, self._path = logs, path
+
+    def put_away(self) -> Callable[[], Self]:
+        self._logs.close_one(self.journal)
+        return partial(type(self), self._logs, self._path)
 
 
 _FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")
@@ -109,12 +98,10 @@ def record_command(
 ) -> Recorded:
     """Record to one log if `output` is a `.jsonl` file, and else to a folder of logs."""
     program(command, os.environ)
-    output = (output or recordings_folder()).expanduser()
-    one_log = output.is_file() or (output.suffix.lower() == ".jsonl" and not output.is_dir())
-    logs = OneLog(output) if one_log else Logs(output)
+    logs = Logs((output or recordings_folder()).expanduser())
     end: RunEnded | None = interruption()
     try:
-        with Proxy(logs, answerer=answerer) as proxy:
+        with Proxy(logs.traffic, answerer=answerer) as proxy:
             status = run_command(command, proxy.environment)
         end = ending_of(status)
     finally:

@@ -13,8 +13,8 @@ from typing import Any, Self
 import httpx2
 
 from retold.capture.clients import http_client
-from retold.capture.router import Router
 from retold.capture.tape import Answerer, refusal
+from retold.capture.traffic import Traffic
 from retold.client import SERVICES
 from retold.errors import RetoldError
 
@@ -38,16 +38,16 @@ class Proxy:
     """Serves within its `with` block. Give its `environment` to the program to be recorded.
 
     Requests go where `environ` sent them before, or to `answerer` if there is one. Without
-    `router`, nothing is recorded.
+    `traffic`, nothing is recorded.
     """
 
     def __init__(
         self,
-        router: Router | None,
+        traffic: Traffic | None,
         environ: Mapping[str, str] = os.environ,
         answerer: Answerer | None = None,
     ) -> None:
-        self.router, self.answerer = router, answerer
+        self.traffic, self.answerer = traffic, answerer
         self.errors: list[RetoldError] = []
         """Each was answered with status 400: a log that cannot be written, say."""
         self._environ = dict(environ)
@@ -66,8 +66,8 @@ class Proxy:
         self._server.shutdown()
         self._server.server_close()
         # Otherwise closing the client would look like the provider's fault.
-        if self.router:
-            self.router.cut_short()
+        if self.traffic:
+            self.traffic.cut_short()
         self.client.close()
 
     @property
@@ -144,7 +144,7 @@ class _Relay(BaseHTTPRequestHandler):
         try:
             request = proxy.client.build_request(self.command, url, headers=headers, content=body)
             response = proxy.client.relay(
-                request, proxy.router, ASIDE_HEADER in self.headers, proxy.answerer
+                request, proxy.traffic, ASIDE_HEADER in self.headers, proxy.answerer
             )
         except httpx2.HTTPError as error:
             return self._refuse(502, f"no answer from {url.host} ({type(error).__name__}: {error})")

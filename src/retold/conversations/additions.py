@@ -1,4 +1,4 @@
-"""What a request adds to a session. Each one resends the conversation; only the news is recorded.
+"""What a request adds to a session. Each resends the conversation; only what is new is recorded.
 
 Nothing is remembered here between requests: the session is the only state, so a resumed log
 and a live one behave alike.
@@ -22,49 +22,40 @@ _RECENT = 8
 """How many of a conversation's last messages a request must touch to count as continuing it."""
 
 
-def additions(thread: Folding, request: RequestBody, attempt: str) -> list[e.Event]:
+def additions(folding: Folding, request: RequestBody, attempt: str) -> list[e.Event]:
     """The events that make the convo what the request sends, and then open its attempt.
 
     The ids of new messages begin with the attempt's, which must be unique in the session.
     """
-    plan = _Plan(thread, request, attempt)
+    change = _Change(folding, request, attempt)
     events: list[e.Event] = []
-    if request.previous and not plan.found:
+    if request.previous and not change.found:
         message = f"a request follows response {request.previous}, which was not recorded"
         events.append(e.Problem("missing", message))
-    events += [*plan.fill(), *plan.rewrite()]
-    config = _with_declared(request.config, thread)
-    if config != thread.config:
-        run = thread.run and thread.run.id
-        unsent = (message.id for message in plan.old[plan.fresh :] if message.run == run)
+    events += [*change.fill(), *change.rewrite()]
+    config = _with_declared(request.config, folding)
+    if config != folding.config:
+        run = folding.run and folding.run.id
+        unsent = (message.id for message in change.old[change.fresh :] if message.run == run)
         events.append(e.Configured(config, next(unsent, None)))
-    return [*events, *plan.additions(), e.Responded(attempt)]
+    return [*events, *change.additions(), e.Responded(attempt)]
 
 
-def opening(request: RequestBody, attempt: str, aside: bool = False) -> e.Responded:
-    """The attempt's first event. For an aside it is the only one that the request gives."""
-    config = request.config
-    return e.Responded(attempt, model=config.model, provider=config.provider, aside=aside)
-
-
-def is_about_spend(event: e.Event) -> bool:
-    """An aside has no message for content to go in, and the conversation does not read it."""
-    return type(event) is e.Problem or (type(event) is e.Responded and not event.content)
-
-
-def affinity(thread: Folding, request: RequestBody) -> float:
+def affinity(folding: Folding, request: RequestBody) -> float:
     """How well a request continues a conversation: 1 if it only adds to it, 0 if unrelated.
 
     A conversation that is waiting for a response is continued by nothing.
     """
-    last = next((a for a in reversed(thread.session.attempts) if not a.aside), None)
+    last = next((a for a in reversed(folding.session.attempts) if not a.aside), None)
     if request.previous:
-        return float(_response(thread, request.previous) is not None)
+        return float(_response(folding, request.previous) is not None)
     if last is None or (last.stop is None and last.error is None):
         return 0.0
-    if _held(request.config):
-        return float(_held(thread.config or Config()) == _held(request.config))
-    convo = thread.session.convo.messages
+    if _stored_conversation(request.config):
+        return float(
+            _stored_conversation(folding.config or Config()) == _stored_conversation(request.config)
+        )
+    convo = folding.session.convo.messages
     recent = [message for message in convo[-_RECENT:] if message.standing != "inherited"]
     ours = _marks([message for message in recent if not _failed(message)])
     if ours.isdisjoint(_marks(request.messages[-4 * _RECENT :])) and (ours or not last.error):
@@ -84,21 +75,21 @@ def _marks(messages: Sequence[Turn]) -> set[Hashable]:
     return {mark for answer in answers(messages) for mark in (answer.gist, answer.cue) if mark}
 
 
-def _held(config: Config) -> object:
+def _stored_conversation(config: Config) -> object:
     """The conversation that the provider holds, and adds a request's messages to."""
     return settings_of(config, "responses").get("conversation")
 
 
-class _Plan:
+class _Change:
     """The convo before and after one request."""
 
-    def __init__(self, thread: Folding, request: RequestBody, name: str) -> None:
-        self.thread, self.old = thread, thread.session.convo.messages
+    def __init__(self, folding: Folding, request: RequestBody, name: str) -> None:
+        self.folding, self.old = folding, folding.session.convo.messages
         self.ids = (f"{name}.{number}" for number in count())
         self.back_to: Message | None = None
-        self.found = request.previous and _response(thread, request.previous)
-        given = _resolved(request.messages, thread)
-        if request.previous or _held(request.config):
+        self.found = request.previous and _response(folding, request.previous)
+        given = _resolved(request.messages, folding)
+        if request.previous or _stored_conversation(request.config):
             self._follow(given)
         else:
             self._compare(given, 0)
@@ -115,7 +106,7 @@ class _Plan:
             self.end = max(self.end, self._last_prompt())
 
     def _compare(self, given: Sequence[e.Said], start: int) -> None:
-        self.start, self.fresh = start, _first_unsent(self.thread, self.old)
+        self.start, self.fresh = start, _first_unsent(self.folding, self.old)
         self.slots = [
             Slot(None if place is None else start + place, message)
             for place, message in match(self.old[start:], given, max(0, self.fresh - start))
@@ -141,9 +132,9 @@ class _Plan:
         spoken = [slot for slot in self.slots if slot.message.role == "assistant"]
         if not spoken or spoken[-1].place is not None or not (theirs := answers(given)):
             return None
-        for message in reversed(self.thread.session.history):
+        for message in reversed(self.folding.session.history):
             if message.origin == "model" and message.standing in ("compacted", "withdrawn"):
-                before = self.thread.before.get(message.id)
+                before = self.folding.before.get(message.id)
                 for answer in answers([before, message] if before else [message])[-1:]:
                     if (answer.gist, answer.cue) == (theirs[-1].gist, theirs[-1].cue):
                         return message
@@ -153,12 +144,12 @@ class _Plan:
         chain: dict[str, Message] = {}
         message: Message | None = last
         while message is not None and message.id not in chain:
-            chain[message.id] = self.thread.edited.get(message.id, message)
-            message = self.thread.before.get(message.id)
+            chain[message.id] = self.folding.edited.get(message.id, message)
+            message = self.folding.before.get(message.id)
         self.back_to, self.old = last, list(reversed(chain.values()))
 
     def _kind(self) -> e.RewriteKind:
-        old, convo = self.old, self.thread.session.convo.messages
+        old, convo = self.old, self.folding.session.convo.messages
         if self.back_to:
             return "truncating" if convo and convo[0].id == old[0].id else "summarising"
         gone = [old[place] for place in self.dropped]
@@ -173,11 +164,11 @@ class _Plan:
             return "summarising"
         again = self.end == len(self.slots) or gone[0].role != "assistant"
         shares = any(message.standing != "inherited" for message in reversed(old[:first]))
-        asked = self.end == len(self.slots) or shares or not any(map(_answered, gone))
-        return "truncating" if again and asked else "summarising"
+        repeats = self.end == len(self.slots) or shares or not any(map(_answered, gone))
+        return "truncating" if again and repeats else "summarising"
 
     def _is_prompt(self, message: Message) -> bool:
-        run = self.thread.run_of(message)
+        run = self.folding.run_of(message)
         return run is not None and run.prompt is not None and run.prompt.id == message.id
 
     def _last_prompt(self) -> int:
@@ -210,7 +201,7 @@ class _Plan:
         slots = [*(Slot(*each) for each in enumerate(self.old[: self.start])), *slots]
         new = [m if place is not None else replace(m, id=next(self.ids)) for place, m in slots]
         edit = edit_between(self.old, new, [slot.place for slot in slots], self.kind, id)
-        first = not any(map(_asked, self.thread.session.attempts))
+        first = not any(map(_was_sent, self.folding.session.attempts))
         inserts = []
         for insert in edit.insert:
             message = new[insert.at]
@@ -231,7 +222,7 @@ class _Plan:
         )
 
     def additions(self) -> Iterator[e.Event]:
-        first = not (self.old or self.thread.session.attempts)
+        first = not (self.old or self.folding.session.attempts)
         prompt = self._last_prompt() if first else 0
         before = self.slots[self.end - 1].message if self.end else None
         steering = before is not None and before.origin == "tool" and self._is_live(before)
@@ -251,14 +242,14 @@ class _Plan:
     def _is_live(self, results: Message | e.Said) -> bool:
         """Whether they answer calls of the run that is going on, and not of one that ended."""
         ids = {block.call for block in results.content if type(block) is ToolResult}
-        known = [call for id in ids for call in self.thread.calls.get(id, ())]
-        run = self.thread.run
+        known = [call for id in ids for call in self.folding.calls.get(id, ())]
+        run = self.folding.run
         spoke = (m for m in reversed(run.history if run else []) if m.role == "assistant")
         last = next(spoke, None)
         return not known or (last is not None and any(call in last.calls for call in known))
 
 
-def _asked(attempt: Request) -> bool:
+def _was_sent(attempt: Request) -> bool:
     """Whether it went to a provider. One that was recorded by hand has only its message."""
     told = attempt.response_id or attempt.usage or attempt.error
     return not attempt.aside and bool(told or not attempt.answered)
@@ -269,28 +260,30 @@ def _failed(message: Message) -> bool:
 
 
 def _answered(message: Message) -> bool:
-    return message.attempt is not None and _asked(message.attempt) and not _failed(message)
+    return message.attempt is not None and _was_sent(message.attempt) and not _failed(message)
 
 
-def _first_unsent(thread: Folding, convo: Sequence[Message]) -> int:
+def _first_unsent(folding: Folding, convo: Sequence[Message]) -> int:
     """Where the messages begin that still await a request to carry them."""
     for place in range(len(convo), 0, -1):
         message = convo[place - 1]
-        if message.attempt and _asked(message.attempt):
+        if message.attempt and _was_sent(message.attempt):
             return place
-        run = thread.run_of(message)
-        is_prompt = run and run.prompt is thread.messages[message.id]
-        if run and is_prompt and (run.over or any(map(_asked, run.attempts))):
+        run = folding.run_of(message)
+        is_prompt = run and run.prompt is folding.messages[message.id]
+        if run and is_prompt and (run.over or any(map(_was_sent, run.attempts))):
             return place
     return 0
 
 
-def _response(thread: Folding, response_id: str) -> Message | None:
-    attempts = reversed(thread.session.attempts)
-    return next((thread.messages.get(a.id) for a in attempts if a.response_id == response_id), None)
+def _response(folding: Folding, response_id: str) -> Message | None:
+    attempts = reversed(folding.session.attempts)
+    return next(
+        (folding.messages.get(a.id) for a in attempts if a.response_id == response_id), None
+    )
 
 
-def _resolved(messages: list[e.Said], thread: Folding) -> list[e.Said]:
+def _resolved(messages: list[e.Said], folding: Folding) -> list[e.Said]:
     """With the recorded blocks in place of references to items that the provider has stored."""
 
     def reference(block: Block) -> object:
@@ -300,7 +293,7 @@ def _resolved(messages: list[e.Said], thread: Folding) -> list[e.Said]:
     if not any(type(b) is Opaque and reference(b) for m in messages for b in m.content):
         return messages
     stored: dict[object, list[Block]] = {}
-    for message in thread.session.convo.messages:
+    for message in folding.session.convo.messages:
         for block in message.content:
             if isinstance(block, Text | Reasoning | ToolCall):
                 stored.setdefault(str(own(block, "responses").get("id")), []).append(block)
@@ -310,9 +303,9 @@ def _resolved(messages: list[e.Said], thread: Folding) -> list[e.Said]:
     ]
 
 
-def _with_declared(sent: Config, thread: Folding) -> Config:
+def _with_declared(sent: Config, folding: Folding) -> Config:
     """The request's config, with what the wire cannot carry taken from the one before."""
-    if (known := thread.config) is None:
+    if (known := folding.config) is None:
         return sent
     declared = {
         spec.name: spec

@@ -102,9 +102,9 @@ class Command:
             return
         from retold.capture.clients import current_answerer
         from retold.capture.proxy import Proxy
-        from retold.capture.router import Conversations
+        from retold.capture.traffic import Traffic
 
-        with Proxy(Conversations(journal_of(recorder)), environment, current_answerer()) as proxy:
+        with Proxy(Traffic.into(journal_of(recorder)), environment, current_answerer()) as proxy:
             yield proxy.environment
 
     def _run(

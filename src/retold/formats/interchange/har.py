@@ -5,30 +5,27 @@ for a title, becomes a subagent.
 """
 
 import base64
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import replace
 
-from retold.conversations.additions import additions, affinity, is_about_spend, opening
-from retold.conversations.leading import leading_events
+from retold.conversations.exchange import Exchange, exchange_for
+from retold.conversations.router import Router, leading_events
 from retold.errors import Unreadable
 from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.value import Value, moment
-from retold.providers import PROVIDERS, Provider, is_compaction, provider_at
-from retold.providers.decoder import Decoder
 from retold.providers.failures import CUT_SHORT, Failure
-from retold.providers.unread import UnreadDecoder, is_unread
 from retold.providers.wire import RequestBody, listed
-from retold.session.fold import Fold
+from retold.session.fold import Fold, Folding
 
 MAX_OPEN = 256
-"""A request is tried against this many conversations, the latest first."""
+"""A request is tried against this many conversations, before any is put to rest."""
 
 
 class Body(Value, frozen=True):
@@ -38,8 +35,12 @@ class Body(Value, frozen=True):
 
     @property
     def data(self) -> bytes:
+        """Empty if it cannot be decoded."""
         text = self.text or ""
-        return base64.b64decode(text) if self.encoding == "base64" else text.encode()
+        try:
+            return base64.b64decode(text) if self.encoding == "base64" else text.encode()
+        except ValueError:
+            return b""
 
 
 class Sent(Value, frozen=True, rename="camel"):
@@ -81,12 +82,10 @@ def events(source: Source) -> Iterator[e.Event]:
             yield reader.problem(number, f"it cannot be read ({error}); skipped", lost=True)
             continue
         sent = entry.request
-        provider = provider_at(sent.url) if sent.method.upper() == "POST" else None
         text = (sent.post_data and sent.post_data.text) or ""
-        body = text.encode(errors="replace")
-        if provider or is_compaction(sent.url) or is_unread(sent.method, sent.url, body):
-            exchanges.append((number, provider, entry))
-    if not any(provider for _, provider, _ in exchanges):
+        if exchange := exchange_for(sent.method, sent.url, text.encode(errors="replace")):
+            exchanges.append((number, exchange, entry))
+    if all(exchange.aside for _, exchange, _ in exchanges):
         raise Unreadable(
             f"{source.name}: a HAR file with no request to a model that retold reads: "
             "Anthropic Messages, OpenAI Chat Completions and Responses, and Gemini."
@@ -95,98 +94,85 @@ def events(source: Source) -> Iterator[e.Event]:
     if all(moment(entry.started_date_time) for _, _, entry in exchanges):
         exchanges.sort(key=lambda exchange: moment(exchange[2].started_date_time) or 0)
     # What is beside the conversations needs one to belong to.
-    first = next(exchange for exchange in exchanges if exchange[1])
+    first = next(found for found in exchanges if not found[1].aside)
     exchanges.remove(first)
-    for number, provider, entry in (first, *exchanges):
-        if provider:
-            reader.read(number, provider, entry)
-        else:
-            reader.read_aside(number, entry)
-    session = reader.folding.session
+    # Each is let go of once it is read, since a request holds its whole conversation.
+    exchanges = [*reversed(exchanges), first]
+    while exchanges:
+        reader.read(*exchanges.pop())
+    session = reader.fold.session
     yield from leading_events(session) or session.events
+
+
+class _SavedConversation:
+    """All of it is in memory, and no response is on its way."""
+
+    lock = nullcontext()
+
+    def __init__(self, fold: Fold, subagent: str | None) -> None:
+        self.subagent, self.begun = subagent, False
+        self._fold = fold
+
+    @property
+    def folding(self) -> Folding:
+        return self._fold.thread(self.subagent)
+
+    def make_way_for(self, request: RequestBody) -> bool:
+        return True
+
+    def rest(self, awake: int) -> Callable[[], Self] | None:
+        return (lambda: self) if awake > MAX_OPEN else None
 
 
 class _Reader:
     def __init__(self, name: str, file: str) -> None:
         self.name, self.file = name, file
-        self.folding = Fold()
-        self.open: list[str | None] = []
-        """The conversations by their subagent ids, the one that spoke last at the end."""
+        self.fold = Fold()
+        self._router = Router(self._new)
+        self._number = 0
+
+    def _new(self) -> _SavedConversation:
+        subagent = f"{self.name}-{self._number}" if self._router.awake else None
+        return _SavedConversation(self.fold, subagent)
 
     def problem(self, number: int, message: str, lost: bool = False) -> e.Problem:
         kind: Any = "damaged" if lost else "missing"
         return e.Problem(kind, f"entry {number}: {message}", self.file, lost=lost)
 
-    def read(self, number: int, provider: Provider, entry: HarEntry) -> None:
-        attempt, began = str(number), moment(entry.started_date_time)
-        request, asked, sent = None, list[e.Event](), entry.request.post_data
-        try:
-            if sent and sent.text:
-                request = provider.request(sent.data, entry.request.url)
-        except ValueError as error:
-            asked.append(self.problem(number, str(error), lost=True))
-
-        subagent = self._conversation(request, number)
-        if subagent not in self.open:
+    def read(self, number: int, exchange: Exchange, entry: HarEntry) -> None:
+        self._number, began, sent = number, moment(entry.started_date_time), entry.request.post_data
+        if sent and sent.text:
+            exchange.read(sent.data)
+        request = None if exchange.aside else exchange.request
+        conversation = self._router.place(request) if request else self._router.latest()
+        subagent = conversation.subagent
+        if not conversation.begun and exchange.provider:
             parent = e.Parent(self.name) if subagent else None
             meta = e.Meta(subagent or self.name, "har", created_at=began, parent=parent)
             model = request.config.model if request else None
-            header = e.header(replace(meta, provider=provider.name, model=model))
+            header = e.header(replace(meta, provider=exchange.provider.name, model=model))
             self._fold([header], subagent, began, number)
-        self.open = [*(other for other in self.open[-MAX_OPEN:] if other != subagent), subagent]
-        asked += additions(self.folding.thread(subagent), request, attempt) if request else ()
-        self._fold(asked or [e.Responded(attempt)], subagent, began, number)
-        took = timedelta(milliseconds=min(max(entry.time or 0, 0), 1e9))
-        answered = self._response(number, provider.decoder, entry, request)
-        self._fold(answered, subagent, began and began + took, number)
+            conversation.begun = True
+        self._fold(exchange.open(conversation.folding, str(number)), subagent, began, number)
+        took = timedelta(milliseconds=0 if exchange.aside else min(max(entry.time or 0, 0), 1e9))
+        self._fold(
+            self._response(number, exchange, entry), subagent, began and began + took, number
+        )
 
-    def read_aside(self, number: int, entry: HarEntry) -> None:
-        """A compaction, or a request that is not read. It goes with the latest conversation."""
-        decoding: type[Decoder] = UnreadDecoder
-        opened, request, sent = e.Responded(str(number), aside=True), None, entry.request
-        if is_compaction(sent.url):
-            decoding = PROVIDERS["responses"].decoder
-            with suppress(ValueError):
-                request = PROVIDERS["responses"].request((sent.post_data or Body()).data)
-                opened = opening(request, str(number), aside=True)
-        told = filter(is_about_spend, self._response(number, decoding, entry, request))
-        self._fold([opened, *told], self.open[-1], moment(entry.started_date_time), number)
-
-    def _conversation(self, request: RequestBody | None, number: int) -> str | None:
-        if request is None or not self.open:
-            return self.open[-1] if self.open else None
-        best: str | None = f"{self.name}-{number}"
-        top = 0.0
-        for subagent in reversed(self.open):
-            thread = self.folding.thread(subagent)
-            # Where the requests so far were not saved, there is only their order to go by.
-            score = affinity(thread, request) if thread.config else 0.5
-            if score == 1:
-                return subagent
-            if score > top:
-                best, top = subagent, score
-        return best
-
-    def _response(
-        self, number: int, decoding: type[Decoder], entry: HarEntry, request: RequestBody | None
-    ) -> list[e.Event]:
+    def _response(self, number: int, exchange: Exchange, entry: HarEntry) -> list[e.Event]:
         response = entry.response or Received()
         if response.status <= 0:
-            return decoding(str(number)).close(Failure("the request got no response"))
-        config, body = request.config if request else None, response.content or Body()
-        decoder = decoding(
-            str(number), response.status, response.named_headers, entry.request.url, config
-        )
-        try:
-            data = body.data
-        except ValueError:
-            data = b""
-        if not (data or response.status >= 300 or decoding is UnreadDecoder):
+            return exchange.close(Failure("the request got no response"))
+        exchange.respond(response.status, response.named_headers, entry.request.url)
+        body = response.content or Body()
+        data = body.data
+        if exchange.provider and not data and response.status < 300:
             message = "its response's body was not saved; export the HAR with content"
             lost = self.problem(number, message, lost=True)
-            return [lost, e.Responded(str(number), stop="unknown")]
-        events = [*decoder.feed(data), *decoder.close()]
-        if decoder.failure is CUT_SHORT and type(body.size) is int and body.size > len(data):
+            return [lost, e.Responded(exchange.id, stop="unknown")]
+        events = [*exchange.feed(data), *exchange.close()]
+        cut_short = exchange.decoder and exchange.decoder.failure is CUT_SHORT
+        if cut_short and type(body.size) is int and body.size > len(data):
             events.append(self.problem(number, "only part of its response was saved", lost=True))
         return events
 
@@ -196,7 +182,7 @@ class _Reader:
         for event in events:
             if type(event) is e.Problem and event.file is None:
                 event = replace(event, message=f"entry {number}: {event.message}", file=self.file)
-            self.folding.feed(replace(event, subagent=subagent, time=time))
+            self.fold.feed(replace(event, subagent=subagent, time=time))
 
 
 FORMAT = Format("har", events, claims_document=claims)
