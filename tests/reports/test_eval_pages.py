@@ -10,9 +10,8 @@ from retold import scorers as s
 from retold.evals.reading.compare import compare
 from retold.evals.reading.saved import SavedEval
 from retold.evals.running.runner import run_eval
-from retold.reports import draw
+from retold.reports import document, draw
 from retold.reports.evals import comparison_report, eval_report
-from retold.reports.html import document
 
 expect = pytest.importorskip("playwright.sync_api").expect
 KEY = "sk-ant-" + "a1" * 20
@@ -82,7 +81,7 @@ def test_a_comparison_sums_up_each_side_by_the_check_that_changed(page, show, tm
         return run_eval(Eval("e", lambda *_: answer, [Sample("a", "?")], checks), tmp_path / answer)
 
     show(comparison_report(compare(run("please"), run("go"))))
-    expect(page.locator(".pair h3")).to_have_text("e/a contains('please'): 1/1 → 0/1")
+    expect(page.locator("#rows > h3")).to_have_text("e/a contains('please'): 1/1 → 0/1")
     expect(page.locator(".case > summary .badge")).to_have_text(["passed", "failed"])
 
 

@@ -4,7 +4,7 @@ Text is given whole and as it is. Secrets are masked here, before any of it is c
 medium makes it inert as it writes it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal
 
@@ -16,6 +16,9 @@ from retold.reports import words
 
 if TYPE_CHECKING:
     from retold.session.session import Session
+
+MAX_SESSIONS = 2000
+"""In one page. With more, a browser would struggle to open it."""
 
 Tone = Literal["good", "bad", "warn", "dim", "strong", "name", "code"]
 
@@ -38,16 +41,6 @@ class Badge(Value, frozen=True):
         return short.get(self.status, self.status)
 
 
-class Count(Value, frozen=True):
-    """A large number, which a narrow screen rounds."""
-
-    number: int
-
-    @property
-    def text(self) -> str:
-        return f"{self.number:,}"
-
-
 class Interval(Value, frozen=True):
     """An estimate between its bounds, on a scale from 0 to 1. A page draws it beside its text."""
 
@@ -62,16 +55,16 @@ class Bar(Value, frozen=True):
 
     share: float
 
-    @property
-    def text(self) -> str:
-        return self.drawn(20)
 
-    def drawn(self, width: int) -> str:
-        whole, part = divmod(max(round(self.share * width * 8), self.share > 0), 8)
+Cell = str | int | Styled | Badge | Interval | Bar
+"""A narrow screen rounds an `int`."""
+
+
+def text_of(cell: Cell, bar: int = 20) -> str:
+    if isinstance(cell, Bar):
+        whole, part = divmod(max(round(cell.share * bar * 8), cell.share > 0), 8)
         return ("█" * whole + " ▏▎▍▌▋▊▉"[part]).rstrip()
-
-
-Cell = str | Styled | Badge | Count | Interval | Bar
+    return cell if isinstance(cell, str) else f"{cell:,}" if isinstance(cell, int) else cell.text
 
 
 class Column(Value, frozen=True):
@@ -81,7 +74,7 @@ class Column(Value, frozen=True):
     figures: bool = False
     """It is aligned to the right, and never wrapped."""
     limit: int | None = None
-    """Of the characters in a cell."""
+    """Of the characters in a cell of plain text."""
     minor: bool = False
     """A narrow screen leaves it out."""
     room: int | None = None
@@ -104,32 +97,15 @@ class Table(Value, frozen=True):
     listed: int | None = None
     """How many rows text and Markdown show. A page shows all."""
 
-    def filled(self) -> tuple[list[Column], list[Sequence[Cell]]]:
-        """The columns that have something in them, and their rows, cut to each one's limit."""
-        columns, cells = [], []
-        for given, found in zip(self.columns, zip(*self.rows, strict=True), strict=bool(self.rows)):
+    def filled(self) -> Iterator[tuple[Column, Sequence[Cell]]]:
+        """Each column that has something in it, with its cells cut to its limit."""
+        for at, given in enumerate(self.columns):
+            cells = [row[at] for row in self.rows]
             column = Column(given) if isinstance(given, str) else given
-            if any(map(text_of, found)):
-                columns.append(column)
-                cells.append([_cut(c, column.limit) for c in found] if column.limit else found)
-        return columns, list(zip(*cells, strict=True))
-
-    def shortened(self) -> "list[Table | Note]":
-        first = replace(self, rows=self.rows[: self.listed], listed=None)
-        more = len(self.rows) - len(first.rows)
-        return (
-            [first, Note(f"… and {more:,} more; `--json` lists all.", "dim")] if more else [first]
-        )
-
-
-def text_of(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else cell.text
-
-
-def _cut(cell: Cell, limit: int) -> Cell:
-    if isinstance(cell, Styled):
-        return Styled(words.one_line(cell.text, limit), cell.tone)
-    return words.one_line(cell, limit) if isinstance(cell, str) else cell
+            if limit := column.limit:
+                cells = [words.one_line(c, limit) if isinstance(c, str) else c for c in cells]
+            if any(map(text_of, cells)):
+                yield column, cells
 
 
 class Heading(Value, frozen=True):
@@ -147,32 +123,19 @@ class Note(Value, frozen=True):
     status: str | None = None
 
 
-class Names(Value, frozen=True):
-    """A list of any length. Text names the first few, and a page opens to all."""
-
-    caption: str
-    names: list[str]
-
-    @property
-    def text(self) -> str:
-        return f"{self.caption}: {words.some(self.names)}."
-
-
 class Bullets(Value, frozen=True):
-    """A list that every medium shows whole."""
+    """A list under a caption."""
 
     caption: str
     items: list[str]
+    folded: bool = False
+    """It may be of any length, so text names the first few, and a page opens to all."""
 
 
 class Fields(Value, frozen=True):
     """JSON values by name. Text gives a line to each, and a page shows them whole."""
 
     values: Json
-
-    def shortened(self) -> list[Note]:
-        texts = {k: v if isinstance(v, str) else json_text(v) for k, v in self.values.items()}
-        return [Note(f"{name}: {words.one_line(text, 200)}") for name, text in texts.items()]
 
 
 class Excerpt(Value, frozen=True):
@@ -191,7 +154,7 @@ class Hint(Value, frozen=True):
     commands: list[str]
 
 
-Element = Table | Heading | Note | Names | Bullets | Fields | Excerpt | Hint
+Element = Table | Heading | Note | Bullets | Fields | Excerpt | Hint
 
 
 class Embedded(Value, frozen=True):
@@ -203,23 +166,10 @@ class Embedded(Value, frozen=True):
     gist: str
     elements: list[Element]
     transcript: "Session | None"
-    square: "Square | None" = None
-
-
-class Square(Value, frozen=True):
-    """Where an embedded session is in a grid, which a page draws above them all."""
-
-    grid: str
-    row: str
-    column: str
-    order: int
-
-
-class SideBySide(Value, frozen=True):
-    """Embedded sessions that belong together."""
-
-    heading: Heading
-    sides: list[Embedded]
+    square: tuple[str, str, str, int] | None = None
+    """Its place among the grids that a page draws first: a grid, a row, a column and a rank."""
+    heading: Heading | None = None
+    """Of this one and those that follow it."""
 
 
 class Section(Value, frozen=True):
@@ -227,11 +177,10 @@ class Section(Value, frozen=True):
 
     title: str
     elements: list[Element]
-    sessions: Callable[[], Iterable[Embedded | SideBySide]] | None = None
+    sessions: Callable[[], Iterable[Embedded]] | None = None
     """What a page shows in place of the elements. It reads only as many as it has room for."""
     count: int = 0
     """Of those."""
-    noun: str = "case"
 
 
 class Tile(Value, frozen=True):
@@ -277,3 +226,20 @@ def masked(document: Document) -> Document:
     if not masker.count:
         return document
     return replace(document, notes=[Note(f"{words.masked(masker.count)}."), *document.notes])
+
+
+def for_text(elements: Iterable[Element]) -> Iterator[Element]:
+    """For a medium in which nothing folds or scrolls: what may be long is cut short."""
+    for element in elements:
+        match element:
+            case Table(_, rows, _, int(listed)) if len(rows) > listed:
+                yield replace(element, rows=rows[:listed])
+                yield Note(f"… and {len(rows) - listed:,} more; `--json` lists all.", "dim")
+            case Bullets(caption, items, folded=True):
+                yield Note(f"{caption}: {words.some(items)}.")
+            case Fields(values):
+                for name, value in values.items():
+                    text = value if isinstance(value, str) else json_text(value)
+                    yield Note(f"{name}: {words.one_line(text, 200)}")
+            case _:
+                yield element

@@ -1,6 +1,6 @@
 """The reports on evals: a saved one, its cases, how one was graded, and two compared."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from heapq import nsmallest
 from pathlib import Path
@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from retold.errors import Unreadable
 from retold.evals.reading.results import Result
 from retold.evals.reading.saved import SavedEval
-from retold.evals.reading.summary import Summary, VariantSummary
+from retold.evals.reading.summary import Figures, Summary, VariantSummary
 from retold.reports import words
 from retold.reports.document import (
+    MAX_SESSIONS,
     Badge,
+    Bullets,
     Cell,
     Column,
     Conclusion,
@@ -25,11 +27,8 @@ from retold.reports.document import (
     Heading,
     Hint,
     Interval,
-    Names,
     Note,
     Section,
-    SideBySide,
-    Square,
     Styled,
     Table,
     Tile,
@@ -67,7 +66,9 @@ def eval_report(saved: SavedEval, origin: Path | None = None) -> Document:
         sections, cases = [], _grade(saved, example)
     notes = list(_notes(summary))
     if saved.problems:
-        notes.append(Names("Damage in the saved eval", words.problems(saved.problems)))
+        notes.append(
+            Bullets("Damage in the saved eval", words.problems(saved.problems), folded=True)
+        )
     if example:
         notes.append(_see(origin or saved.folder, example.case.key))
     return Document(
@@ -94,16 +95,16 @@ def _counts(of: Summary) -> str:
 
 
 def _tiles(summary: Summary) -> list[Tile]:
-    judges = f"judges {words.brief_cost(summary.judge_spend)}"
+    judges = (
+        f"judges {words.brief_cost(summary.judge_spend)}" if summary.judge_spend.reported else ""
+    )
     return [
         Tile("Pass rate", percent(summary.pass_rate), f"of {summary.scored:,} scored"),
         Tile("Passed", f"{summary.passed:,}"),
         Tile("Failed", f"{summary.failed:,}"),
         Tile("N/A", f"{summary.na:,}", f"{summary.not_run:,} not run" if summary.not_run else ""),
         Tile("Skipped", f"{summary.skipped:,}"),
-        Tile(
-            "Cost", words.brief_cost(summary.spend), judges if summary.judge_spend.reported else ""
-        ),
+        Tile("Cost", words.brief_cost(summary.spend), judges),
     ]
 
 
@@ -118,45 +119,40 @@ def _rates(variants: list[VariantSummary]) -> Table:
             Styled(percent(v.pass_rate), "strong") if v.scored else "",
             interval,
             f"{v.passed:,}/{v.scored:,}" if v.scored or v.na else "skipped",
-            f"{v.na:,}" if v.na else "",
+            v.na or "",
             *(percent(rate) if repeated else "" for rate in (v.pass_at_k, v.pass_all_k)),
-            f"{len(v.flaky):,}" if v.flaky else "",
+            len(v.flaky) or "",
             words.brief_cost(v.spend) if priced and (v.scored or v.na) else "",
         ]
 
     priced = any(v.spend.cost_usd is not None for v in variants)
-    columns = figures("Rate", "95% interval", "Passed", "N/A", "pass@k", "pass^k")
-    columns += [*figures("Flaky", minor=True), *figures("Cost")]
-    return Table(["Eval", *columns], list(map(row, variants)))
+    counts = figures("Passed", "N/A", "pass@k", "pass^k", "Flaky", "Cost")
+    return Table(["Eval", *figures("Rate"), "95% interval", *counts], list(map(row, variants)))
 
 
 def _checks(variants: list[VariantSummary]) -> Table:
     counted = [(v, c) for v in variants if v.scored or v.na for c in v.checks]
     counted.sort(key=lambda pair: (-pair[1].failed, -pair[1].na))
     rows: list[list[Cell]] = [
-        [Styled(c.check, "code"), v.variant.label, *(f"{n:,}" for n in (c.passed, c.failed, c.na))]
-        for v, c in counted
+        [Styled(c.check, "code"), v.variant.label, c.passed, c.failed, c.na] for v, c in counted
     ]
-    columns = [Column("Check", limit=240), Column("Eval"), *figures("Passed", "Failed", "N/A")]
-    return Table(columns, rows, listed=max(LISTED, sum(bool(c.failed or c.na) for _, c in counted)))
+    listed = max(LISTED, sum(bool(c.failed or c.na) for _, c in counted))
+    return Table(["Check", "Eval", *figures("Passed", "Failed", "N/A")], rows, listed=listed)
 
 
 def _metrics(variants: list[VariantSummary]) -> Table:
-    def number(value: float, /) -> str:
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    def row(name: str, v: VariantSummary, f: Figures, spell: Callable[[float], str]) -> list[Cell]:
+        spread = f.mean, f.min, f.median, f.p95, f.max
+        return [name, v.variant.label, f.count, *map(spell, spread)]
 
-    found = [(name, v, f, number) for v in variants for name, f in v.metrics.items()]
-    found += [("duration", v, v.duration_ms, words.duration) for v in variants if v.duration_ms]
-    rows = [
-        [
-            name,
-            v.variant.label,
-            f"{f.count:,}",
-            *map(spelt, (f.mean, f.min, f.median, f.p95, f.max)),
-        ]
-        for name, v, f, spelt in sorted(found, key=lambda metric: metric[0])
-    ]
+    rows = [row(name, v, f, _number) for v in variants for name, f in v.metrics.items()]
+    rows.sort(key=lambda cells: str(cells[0]))
+    rows += [row("duration", v, v.duration_ms, words.duration) for v in variants if v.duration_ms]
     return Table(["Metric", "Eval", *figures("Cases", "Mean", "Min", "Median", "p95", "Max")], rows)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def _notes(summary: Summary) -> Iterator[Element]:
@@ -164,7 +160,9 @@ def _notes(summary: Summary) -> Iterator[Element]:
         if v.skipped:
             yield Note(f"Skipped {v.variant.label}: {v.skip_reason}.")
         if v.flaky:
-            yield Names(f"Flaky in {v.variant.label} ({v.trials} trials each)", v.flaky)
+            yield Bullets(
+                f"Flaky in {v.variant.label} ({v.trials} trials each)", v.flaky, folded=True
+            )
         if v.scored and v.pass_all_k is None:
             yield Note(f"Too few trials of {v.variant.label} were scored for pass@k or pass^k.")
         for check in v.checks:
@@ -241,12 +239,10 @@ def _figures(result: Result) -> Note:
 
 def _embedded_cases(saved: SavedEval) -> Iterator[Embedded]:
     """Passes come last, so a page that is full leaves those out first."""
-    from retold.reports.html.document import MAX_SESSIONS
-
     for result in nsmallest(MAX_SESSIONS, saved.results(), key=lambda r: _URGENCY[r.verdict]):
         case = result.case
         column = case.variant.suffix.removeprefix("@") or "Result"
-        square = Square(case.variant.eval, case.sample, column, case.number)
+        square = case.variant.eval, case.sample, column, case.number
         yield replace(_embedded(saved, result), square=square)
 
 
@@ -285,7 +281,7 @@ def comparison_report(c: "Comparison") -> Document:
             notes.append(
                 Note(f"A case costs {about}{amount} {way} ({c.cost_change / before:+.0%}).")
             )
-    notes += [Names(caption, names) for caption, names in _left_out(c) if names]
+    notes += [Bullets(caption, names, folded=True) for caption, names in _left_out(c) if names]
     if c.regressed:
         notes.append(_see(c.after.folder, c.regressed[0].after.case.key))
     tiles = [
@@ -329,8 +325,8 @@ def _side(name: str, side: "Side") -> list[Cell]:
         words.some(side.variants, 3),
         side.folder,
         percent(side.pass_rate),
-        f"{side.cases:,}",
-        f"{side.na:,}",
+        side.cases,
+        side.na,
         words.brief_cost(replace(side.spend, cost_usd=side.cost_per_case)),
         "unknown" if side.mean_duration_ms is None else words.duration(side.mean_duration_ms),
     ]
@@ -345,8 +341,8 @@ def _measures(c: "Comparison") -> Table:
             m.check or "pass rate",
             *(f"{mean:.3g}" if m.check else percent(mean) for mean in (m.before, m.after)),
             _points(m.difference),
-            f"{m.fell:,}",
-            f"{m.rose:,}",
+            m.fell,
+            m.rose,
             _p_value(m),
         ]
         for m in c.measures
@@ -364,7 +360,7 @@ def _flips(title: str, way: str, flips: "list[Flip]", c: "Comparison") -> Sectio
     table = Table(
         ["", "Sample", "Measure", *figures("Before", "After"), _REASON], rows, listed=LISTED
     )
-    return Section(title, [table], partial(_both_sides, flips, c), len(flips), "sample")
+    return Section(title, [table], partial(_both_sides, flips, c), 2 * len(flips))
 
 
 def _flip(flip: "Flip") -> list[str]:
@@ -376,26 +372,22 @@ def _flip(flip: "Flip") -> list[str]:
     return named + [f"{side.value:.4g}" for side in sides]
 
 
-def _both_sides(flips: "list[Flip]", c: "Comparison") -> Iterator[SideBySide]:
+def _both_sides(flips: "list[Flip]", c: "Comparison") -> Iterator[Embedded]:
     from retold.evals.reading.compare import places_of
-
-    def side(name: str, saved: SavedEval, number: int, check: str | None) -> Embedded:
-        (result,) = saved.results([number])
-        shown = _embedded(saved, result)
-        if check:
-            # It is summed up by the check that changed, in place of its verdict.
-            score = result.scores[places_of(saved.checks(result.case))[check]]
-            shown = replace(shown, status=verdict([score]), gist=score.reason)
-        return replace(shown, id=f"{name}-{number}", name=f"{name.title()}: {shown.name}")
 
     old, new = SavedEval(c.before.folder), SavedEval(c.after.folder)
     for flip in flips:
         sample, measure, before, after = _flip(flip)
-        sides = [
-            side("before", old, flip.before.case.number, flip.check),
-            side("after", new, flip.after.case.number, flip.check),
-        ]
-        yield SideBySide(Heading(sample, f"{measure}: {before} → {after}"), sides)
+        heading = Heading(sample, f"{measure}: {before} → {after}")
+        for side, saved, trials in ("before", old, flip.before), ("after", new, flip.after):
+            (result,) = saved.results([trials.case.number])
+            shown = _embedded(saved, result)
+            if flip.check:
+                # It is summed up by the check that changed, in place of its verdict.
+                score = result.scores[places_of(saved.checks(result.case))[flip.check]]
+                shown = replace(shown, status=verdict([score]), gist=score.reason)
+            id, name = f"{side}-{result.case.number}", f"{side.title()}: {shown.name}"
+            yield replace(shown, id=id, name=name, heading=heading if saved is old else None)
 
 
 def _left_out(c: "Comparison") -> Iterator[tuple[str, list[str]]]:

@@ -14,7 +14,6 @@ from retold.reports.document import (
     Bullets,
     Cell,
     Column,
-    Count,
     Document,
     Element,
     Excerpt,
@@ -44,7 +43,7 @@ def listing_report(sessions: Sequence["Listed"]) -> Document:
             local_time(one.last_active_at) or "undated",
             one.agent,
             re.split(r"[/\\]", (one.project or "").rstrip("/\\"))[-1],
-            f"{one.runs:,}",
+            one.runs,
             _cost(one),
             one.title,
         ]
@@ -67,9 +66,9 @@ def usage_report(usage: "UsageReport") -> Document:
 
     def cells(name: str, row: "UsageRow", bar: Cell) -> list[Cell]:
         counts = row.input_tokens, row.cache_read_tokens, row.cache_write_tokens, row.output_tokens
-        tokens: list[Cell] = [Count(count) if row.reported else "?" for count in counts]
+        tokens: list[Cell] = [count if row.reported else "?" for count in counts]
         name = f"{name} {one_line(row.title, 40)}" if row.title else name
-        return [name, f"{row.requests:,}", *tokens, f"{row.tool_calls:,}", _cost(row), bar]
+        return [name, row.requests, *tokens, row.tool_calls, _cost(row), bar]
 
     rows = [
         cells(ids.get(row.key, row.key).replace(home, "~", 1), row, Bar(size / most))

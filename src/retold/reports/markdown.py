@@ -4,29 +4,14 @@ Prose keeps its own Markdown, but cannot bring in HTML, load an image or swallow
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from retold.model.blocks import Media, Reasoning, ToolResult
 from retold.model.history import Datum
-from retold.model.value import json_text
+from retold.reports import document as doc
 from retold.reports import outline, words
-from retold.reports.document import (
-    Bullets,
-    Document,
-    Element,
-    Excerpt,
-    Fields,
-    Heading,
-    Hint,
-    Names,
-    Note,
-    Table,
-    text_of,
-)
 from retold.reports.outline import Mark, OutlineEntry, Piece, RunStart, Tool, Words
 from retold.reports.words import MAX_MARKDOWN, inert
 from retold.session.session import Session
@@ -130,12 +115,11 @@ def _entry(entry: OutlineEntry) -> Iterator[str]:
             said = "status unknown" if call.status == "unknown" else call.status
             status = "" if call.status == "ok" or call.emit else f" ({said})"
             yield f"▸ **{literal(call.block.name)}**{status}"
-            given = call.block.input
-            yield fenced(given) if isinstance(given, str) else _json(given)
+            yield _json(call.block.input)
             for subagent in subagents:
                 yield from _entry(subagent)
             yield from (fenced(result.text) for result in call.results if result.text)
-        case Piece(_, Reasoning(text)) if text.strip():
+        case Piece(_, Reasoning(text)):
             yield _quote(f"*Reasoning*\n\n{prose(text)}")
         case Piece(_, Media() as media):
             yield f"*{literal(f'[{media.name or media.media_type}]')}*"
@@ -152,57 +136,48 @@ def _entry(entry: OutlineEntry) -> Iterator[str]:
 
 
 def _json(value: object) -> str:
-    return fenced(msgspec.json.format(json_text(value)), "json")
+    return fenced(outline.indented(value), "" if isinstance(value, str) else "json")
 
 
 def _quote(text: str) -> str:
     return "> " + text.replace("\n", "\n> ")
 
 
-def document_markdown(document: Document) -> str:
+def document_markdown(document: doc.Document) -> str:
+    paragraphs = [f"### {literal(document.title)}"]
     if end := document.conclusion:
-        paragraphs = [
-            f"### {literal(f'{end.subject} {words.status(end.status)}')}",
-            literal(end.reason),
-        ]
-    else:
-        paragraphs = [f"### {literal(document.title)}"]
+        paragraphs = [f"### {literal(end.subject)} {words.status(end.status)}", literal(end.reason)]
     for section in document.sections:
-        drawn = [text for element in section.elements for text in _element(element)]
+        drawn = [text for element in doc.for_text(section.elements) for text in _element(element)]
         if drawn and section.title:
             paragraphs.append(f"#### {literal(section.title)}")
         paragraphs += drawn
-    paragraphs += [text for note in document.notes for text in _element(note)]
+    paragraphs += [text for note in doc.for_text(document.notes) for text in _element(note)]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _element(element: Element) -> Iterator[str]:
+def _element(element: doc.Element) -> Iterator[str]:
     match element:
-        case Table(listed=None):
-            columns, rows = element.filled()
-            if rows:
-                rule = "|" + "".join(" ---: |" if c.figures else " --- |" for c in columns)
-                body = (_row(map(text_of, row)) for row in rows)
-                yield "\n".join([_row(column.name for column in columns), rule, *body])
-        case Table() | Fields():
-            for simpler in element.shortened():
-                yield from _element(simpler)
-        case Heading(text, remark):
+        case doc.Table(_, [_, *_]):
+            columns = [
+                [
+                    literal(c.name),
+                    "---:" if c.figures else "---",
+                    *map(literal, map(doc.text_of, cells)),
+                ]
+                for c, cells in element.filled()
+            ]
+            yield "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+        case doc.Heading(text, remark):
             yield f"**{literal(text)}** {literal(remark)}".rstrip()
-        case Note(text, _, status):
+        case doc.Note(text, _, status):
             verdict = f"**{literal(words.status(status))}**: " if status else ""
             yield verdict + literal(text.replace("`", ""))
-        case Names():
-            yield literal(element.text)
-        case Bullets(caption, items):
+        case doc.Bullets(caption, items):
             yield literal(caption)
             yield "\n".join(f"- {literal(item)}" for item in items)
-        case Excerpt(place, before, match, after):
+        case doc.Excerpt(place, before, match, after):
             yield f"- {literal(f'{place}: {before}{match}{after}')}"
-        case Hint(caption, commands):
+        case doc.Hint(caption, commands):
             yield f"{literal(caption)}:"
             yield fenced("\n".join(commands), "sh")
-
-
-def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(map(literal, cells))} |"

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from retold.model.blocks import (
     Block,
     Citation,
@@ -194,10 +196,10 @@ class _Outliner:
                 tool = Tool(message, next(calls), self.started_by.pop(block.id, []))
                 yield tool
                 yield from self._taint_from(tool)
-            elif (
-                isinstance(block, Reasoning | Media | Opaque | ToolResult)
-                and id(block) not in self.joined
-            ):
+            elif isinstance(block, Reasoning):
+                if block.text.strip():
+                    yield Piece(message, block)
+            elif isinstance(block, Media | Opaque | ToolResult) and id(block) not in self.joined:
                 yield Piece(message, block)
 
     def _taint_from(self, tool: Tool) -> Iterator[Mark]:
@@ -238,6 +240,10 @@ def _failures(errors: list[str]) -> Iterator[Mark]:
 
 def title(session: Session, limit: int = 100) -> str:
     return words.one_line(session.title, limit) or "Untitled session"
+
+
+def indented(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.format(json_text(value))
 
 
 def gist(call: Call, limit: int = 100) -> str:

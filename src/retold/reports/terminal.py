@@ -5,34 +5,14 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from unicodedata import east_asian_width
-
-import msgspec
 
 from retold.model.blocks import Media, Reasoning, ToolResult
 from retold.model.history import Datum, Message
 from retold.model.value import json_text
+from retold.reports import document as doc
 from retold.reports import outline, words
-from retold.reports.document import (
-    Badge,
-    Bar,
-    Bullets,
-    Cell,
-    Column,
-    Count,
-    Document,
-    Element,
-    Excerpt,
-    Fields,
-    Heading,
-    Hint,
-    Names,
-    Note,
-    Styled,
-    Table,
-    text_of,
-)
 from retold.reports.outline import Mark, OutlineEntry, Piece, RunStart, Tool, Words
 from retold.reports.words import inert
 from retold.session.session import Run, Session
@@ -101,8 +81,7 @@ def plain(shown: Iterable[TextLine]) -> Iterator[str]:
         text = inert(line.text)
         if line.layout == "rule":
             text = f"── {text} ──" if text else "──"
-        margin = line.margin
-        yield (margin + text.replace("\n", "\n" + " " * len(margin))).rstrip() + "\n"
+        yield (line.margin + text.replace("\n", "\n" + " " * len(line.margin))).rstrip() + "\n"
 
 
 def print_styled(shown: Iterable[TextLine]) -> None:
@@ -146,35 +125,24 @@ def _entry(entry: OutlineEntry, details: Details) -> Iterator[TextLine]:
     match entry:
         case RunStart(number, run):
             took = None if run.duration_ms is None else words.duration(run.duration_ms)
-            yield TextLine()
-            yield TextLine(
-                words.dotted([f"Run {number}", outline.outcome(run), took]), layout="rule"
-            )
+            about = words.dotted([f"Run {number}", outline.outcome(run), took])
+            yield from (TextLine(), TextLine(about, layout="rule"))
         case Words(message, text, citations):
             yield from _words(message, text.strip(), details)
             for url in dict.fromkeys(citation.url for citation in citations if citation.url):
                 yield TextLine(url, "dim", "↗", "dim", "clip", 2)
         case Tool():
             yield from _tool(entry, details)
-        case Piece(_, Reasoning(text)):
-            if details.reasoning and text.strip():
-                yield TextLine(text.strip(), "dim italic", "∴", "dim")
+        case Piece(_, Reasoning(text)) if details.reasoning:
+            yield TextLine(text.strip(), "dim italic", "∴", "dim")
         case Piece(_, Media() as media):
-            yield TextLine(
-                f"[{media.name or media.uri or 'attached'}: {media.media_type}]", "dim", indent=2
-            )
-        case Piece(_, ToolResult() as result):
-            if result.text.strip():
-                yield _aside(result.text, "↳", details)
+            name = media.name or media.uri or "attached"
+            yield TextLine(f"[{name}: {media.media_type}]", "dim", indent=2)
+        case Piece(_, ToolResult() as result) if result.text.strip():
+            yield _aside(result.text, "↳", details)
         case Datum(tool, payload):
-            yield TextLine(
-                f"{tool} {json_text(payload)}",
-                "",
-                "◆",
-                "blue",
-                "wrap" if details.tools else "clip",
-                2,
-            )
+            layout = "wrap" if details.tools else "clip"
+            yield TextLine(f"{tool} {json_text(payload)}", "", "◆", "blue", layout, 2)
         case Mark(kind, text):
             style = _MARKS.get(kind, "dim")
             yield TextLine(words.one_line(text, 300), style, "!" if kind == "error" else "·", style)
@@ -208,9 +176,7 @@ def _tool(tool: Tool, details: Details) -> Iterator[TextLine]:
         text += f"  → {words.one_line(call.results[-1].text, 80)}"
     yield TextLine(text, faded, sign, faded or colour, "clip", 2)
     if details.tools:
-        given = call.block.input
-        arguments = given if isinstance(given, str) else msgspec.json.format(json_text(given))
-        yield TextLine(arguments, "dim", "→", "dim", indent=4)
+        yield TextLine(outline.indented(call.block.input), "dim", "→", "dim", indent=4)
     for subagent in tool.subagents:
         yield from _subagent(subagent, details)
     for result in call.results if details.tools else ():
@@ -218,61 +184,52 @@ def _tool(tool: Tool, details: Details) -> Iterator[TextLine]:
 
 
 def _subagent(subagent: Session, details: Details) -> Iterator[TextLine]:
-    summary = (
-        f"subagent {subagent.meta.id}: {outline.calls(subagent)}, {words.cost(subagent.spend())}"
-    )
-    yield TextLine(summary, "dim", "↳", "dim", "clip", 4)
+    about = f"{outline.calls(subagent)}, {words.cost(subagent.spend())}"
+    yield TextLine(f"subagent {subagent.meta.id}: {about}", "dim", "↳", "dim", "clip", 4)
     for entry in outline.entries(subagent) if details.tools else ():
         if not isinstance(entry, RunStart):
             yield from (line._replace(indent=line.indent + 6) for line in _entry(entry, details))
 
 
-def document_text(document: Document, width: int | None) -> str:
+def document_text(document: doc.Document, width: int | None) -> str:
     """`width` is the screen's, and None in a pipe."""
     parts = [section.elements for section in document.sections]
     closing = list(document.notes)
     if end := document.conclusion:
         parts.reverse()
-        closing.append(Note(end.reason, status=end.status))
+        closing.append(doc.Note(end.reason, status=end.status))
     drawn = (
-        "".join(f"{line}\n" for element in part for line in _element(element, width))
+        "".join(f"{line}\n" for element in doc.for_text(part) for line in _element(element, width))
         for part in (*parts, closing)
     )
     return "\n".join(filter(None, drawn))
 
 
-def _element(element: Element, width: int | None) -> Iterator[str]:
+def _element(element: doc.Element, width: int | None) -> Iterator[str]:
     match element:
-        case Table(listed=None):
-            yield from _table(element, width)
-        case Table() | Fields():
-            for simpler in element.shortened():
-                yield from _element(simpler, width)
-        case Heading(text, remark):
+        case doc.Table(_, [_, *_]):
+            yield from _plain_table(element) if width is None else _styled_table(element, width)
+        case doc.Heading(text, remark):
             room = max(10, (width or _PIPE) - _width(text) - 2)
             rest = f"  {_cut(_flat(remark), room)}" if remark else ""
             yield _painted(_flat(text), "strong", width) + rest
-        case Note(text, tone, None):
+        case doc.Note(text, tone, None):
             yield _painted(_wrapped(text, width), tone, width)
-        case Note(text, _, str(status)):
-            word, _, rest = _wrapped(f"{words.status(status).upper()}: {text}", width).partition(
-                ":"
-            )
-            yield _painted(f"{word}:", status, width) + rest
-        case Names():
-            yield _wrapped(element.text, width)
-        case Bullets(caption, items):
+        case doc.Note(text, _, str(status)):
+            word = f"{words.status(status).upper()}:"
+            yield _painted(word, status, width) + _wrapped(f"{word} {text}", width)[len(word) :]
+        case doc.Bullets(caption, items):
             yield _wrapped(caption, width)
             yield from (_wrapped(f"- {item}", width, "  ") for item in items)
-        case Excerpt():
+        case doc.Excerpt():
             yield _excerpt(element, width)
-        case Hint(caption, [command]):
+        case doc.Hint(caption, [command]):
             yield _flat(f"{caption}: {command}")
-        case Hint(caption, commands):
+        case doc.Hint(caption, commands):
             yield from map(_flat, [f"{caption}:", *(f"  {command}" for command in commands)])
 
 
-def _excerpt(found: Excerpt, width: int | None) -> str:
+def _excerpt(found: doc.Excerpt, width: int | None) -> str:
     place = f"  {_flat(found.place)}: "
     room = max(20, (width or _PIPE) - len(place) - _width(found.match))
     before, after = (re.sub(r"\s+", " ", inert(text)) for text in (found.before, found.after))
@@ -283,96 +240,68 @@ def _excerpt(found: Excerpt, width: int | None) -> str:
     return _painted(place, "dim", width) + before + match + after
 
 
-def _table(table: Table, width: int | None) -> Iterator[str]:
-    columns, rows = table.filled()
-    if not rows:
-        return
-    shown = [
-        _Shown(column, cells)
-        for column, cells in zip(columns, zip(*rows, strict=True), strict=True)
-    ]
-    if width is None:
-        padded = [column.padded() for column in shown]
-        yield from ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
-        return
+def _plain_table(table: doc.Table) -> Iterator[str]:
+    padded = []
+    for column, cells in table.filled():
+        texts = [_flat(doc.text_of(cell)) for cell in (column.name, *cells)]
+        pad, width = str.rjust if column.figures else str.ljust, max(map(len, texts))
+        padded.append([pad(text, width) for text in texts])
+    return ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def _styled_table(table: doc.Table, width: int) -> list[str]:
     from rich.console import Console
-    from rich.table import Table as RichTable
+    from rich.table import Table
     from rich.text import Text
 
-    shown = _fitted(shown, width)
-    drawn = RichTable(box=None, pad_edge=False, header_style="bold")
-    for column in (each.column for each in shown):
-        drawn.add_column(
-            Text(_flat(column.name)),
-            justify="right" if column.figures else "left",
-            no_wrap=column.figures,
-            overflow="fold",
-        )
-    texts = ([*map(Text, each.texts, map(_style, each.cells))] for each in shown)
-    for number, row in enumerate(zip(*texts, strict=True), 1):
-        drawn.add_row(*row, style="bold" if table.total and number == len(rows) else None)
+    drawn, columns = Table(box=None, pad_edge=False, header_style="bold"), []
+    for column, cells, (name, *texts) in _fitted(table, width):
+        side: Literal["right", "left"] = "right" if column.figures else "left"
+        drawn.add_column(Text(name), justify=side, no_wrap=column.figures, overflow="fold")
+        columns.append(map(Text, texts, map(_style, cells)))
+    for number, row in enumerate(zip(*columns, strict=True), 1):
+        drawn.add_row(*row, style="bold" if table.total and number == len(table.rows) else None)
     console = Console(highlight=False, width=width)
     with console.capture() as captured:
         console.print(drawn)
-    yield captured.get().removesuffix("\n")
+    return captured.get().splitlines()
 
 
-class _Shown:
-    """A column, with the text of its cells as it now stands."""
-
-    def __init__(self, column: Column, cells: Sequence[Cell]) -> None:
-        self.column, self.cells = column, cells
-        self.texts = [_flat(text_of(cell)) for cell in cells]
-        self.is_bar = any(isinstance(cell, Bar) for cell in cells)
-
-    @property
-    def width(self) -> int:
-        return max(map(_width, [self.column.name, *self.texts]))
-
-    @property
-    def wanted(self) -> int:
-        """With the gap after it."""
-        return 2 + (_BAR // 2 if self.is_bar else min(self.width, self.column.room or self.width))
-
-    def padded(self) -> list[str]:
-        texts = [_flat(self.column.name), *self.texts]
-        pad, width = str.rjust if self.column.figures else str.ljust, max(map(len, texts))
-        return [pad(text, width) for text in texts]
-
-
-def _fitted(shown: list[_Shown], width: int) -> list[_Shown]:
+def _fitted(
+    table: doc.Table, width: int
+) -> Iterator[tuple[doc.Column, Sequence[doc.Cell], list[str]]]:
     """A narrow screen gets rounded counts, then fewer columns, then shorter text and bars."""
-
-    def is_tight() -> bool:
-        return sum(each.wanted for each in shown) - 2 > width
-
-    def room_for(one: _Shown) -> int:
-        return width - sum(each.width + 2 for each in shown if each is not one and not each.is_bar)
-
-    for each in shown if is_tight() else ():
-        each.texts = [
-            words.short(cell.number) if isinstance(cell, Count) else text
-            for cell, text in zip(each.cells, each.texts, strict=True)
-        ]
-    if is_tight():
-        shown = [each for each in shown if not each.column.minor]
-    last = shown[-1]
-    for each in shown:
-        if each.column.room:
-            room = max(room_for(each) - (8 if last.is_bar else 0), 10)
-            each.texts = [_cut(text, room, each.column.keep_end) for text in each.texts]
-    if not last.is_bar:
-        return shown
-    room = min(_BAR, room_for(last))
-    last.texts = [cell.drawn(room) if isinstance(cell, Bar) else "" for cell in last.cells]
-    return shown if room >= 3 else shown[:-1]
+    filled = list(table.filled())
+    bars = (
+        filled.pop() if isinstance(table.rows[0][-1], doc.Bar) and not filled[-1][0].name else None
+    )
+    for rounded, minor in ((False, True), (True, True), (True, False)):
+        kept = [(column, cells) for column, cells in filled if minor or not column.minor]
+        texts = [[_text(cell, rounded) for cell in (c.name, *cells)] for c, cells in kept]
+        widths = [max(map(_width, each)) for each in texts]
+        wanted = (min(size, c.room or size) + 2 for size, (c, _) in zip(widths, kept, strict=True))
+        if sum(wanted) + (_BAR // 2 if bars else -2) <= width:
+            break
+    spare = width - sum(widths) - 2 * len(widths)
+    for (column, cells), each, size in zip(kept, texts, widths, strict=True):
+        if column.room:
+            room = min(size, max(size + spare + (-6 if bars else 2), 10))
+            each[1:] = [_cut(text, room, column.keep_end) for text in each[1:]]
+            spare += size - room
+        yield column, cells, each
+    if bars and spare >= 3:
+        yield *bars, ["", *(doc.text_of(cell, min(spare, _BAR)) for cell in bars[1])]
 
 
-def _style(cell: Cell) -> str:
+def _text(cell: doc.Cell, rounded: bool) -> str:
+    return words.short(cell) if rounded and isinstance(cell, int) else _flat(doc.text_of(cell))
+
+
+def _style(cell: doc.Cell) -> str:
     match cell:
-        case Styled(_, str(name)) | Badge(name):
+        case doc.Styled(_, str(name)) | doc.Badge(name):
             return _STYLES.get(name, "")
-    return "cyan" if isinstance(cell, Bar) else ""
+    return "cyan" if isinstance(cell, doc.Bar) else ""
 
 
 def _painted(text: str, tone: str | None, width: int | None) -> str:

@@ -177,35 +177,22 @@ def rows(session: Session, page: str = "", within: str = "") -> Iterator[PageRow
     def subagent(child: Session) -> PageRow:
         name = subagent_id(child.meta.id)
         inside = tuple(row for row in rows(child, page, f"{name}/") if row.draw is not _run)
-        return row(
-            page + name,
-            "step",
-            _subagent,
-            words.one_line(child.title, 200),
-            _figures(child),
-            inside,
-        )
+        title = words.one_line(child.title, 200)
+        return row(page + name, "step", _subagent, title, _figures(child), inside)
 
     for entry in outline.entries(session):
         if isinstance(entry, Words | Tool | Piece):
             message = entry.message
             place = message_id(message.id, prefix)
-            if drawn := _said(entry, session.meta.workspace, running):
-                kind = drawn[0] if message.counts else f"{drawn[0]}.{message.standing}"
-                yield row(place, kind, *drawn[1:])._replace(alias=alias(entry))
+            kind, *drawn = _said(entry, session.meta.workspace, running)
+            kind = kind if message.counts else f"{kind}.{message.standing}"
+            yield row(place, kind, *drawn)._replace(alias=alias(entry))
             yield from map(subagent, entry.subagents if isinstance(entry, Tool) else ())
         elif isinstance(entry, RunStart):
             run, place = entry.run, f"{prefix}run-{entry.number}"
             running = run.status == "pending"
-            yield row(
-                place,
-                "run",
-                _run,
-                entry.number,
-                outline.outcome(run),
-                run.started_at,
-                _figures(run),
-            )
+            about = entry.number, outline.outcome(run), run.started_at, _figures(run)
+            yield row(place, "run", _run, *about)
         elif isinstance(entry, Mark):
             yield row(f"{place}:{entry.kind}", f"mark.{entry.kind}", _mark, entry)
         elif isinstance(entry, Datum):
@@ -214,8 +201,8 @@ def rows(session: Session, page: str = "", within: str = "") -> Iterator[PageRow
             yield subagent(entry)
 
 
-def _said(entry: OutlineEntry, workspace: str | None, running: bool) -> tuple[Any, ...]:
-    """A row's kind, its function and that one's arguments, or nothing for what shows nothing."""
+def _said(entry: Words | Tool | Piece, workspace: str | None, running: bool) -> tuple[Any, ...]:
+    """A row's kind, its function and that one's arguments."""
     match entry:
         case Tool(_, call):
             snapshot = replace(call, results=list(call.results))
@@ -229,12 +216,10 @@ def _said(entry: OutlineEntry, workspace: str | None, running: bool) -> tuple[An
             name = "System" if message.role == "system" else outline.SPEAKERS[message.origin]
             return "step", _aside, name, text
         case Piece(_, Reasoning(text)):
-            return ("step", _aside, "Reasoning", text) if text.strip() else ()
+            return "step", _aside, "Reasoning", text
         case Piece(_, ToolResult() as result):
             return "step", _observation, result
-        case Piece(_, block):
-            return "step" if isinstance(block, Opaque) else "attached", part, block
-    return ()
+    return "step" if isinstance(entry.block, Opaque) else "attached", part, entry.block
 
 
 def _figures(stretch: Run | Session) -> str:
