@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from retold.evals.reading.saved import SavedEval as SavedEval
     from retold.evals.running.runner import run_eval as run_eval
     from retold.export import export_session as export_session
-    from retold.formats import read as read
     from retold.index.queries import ls as ls
     from retold.index.queries import search as search
     from retold.index.queries import usage as usage
@@ -46,7 +45,10 @@ if TYPE_CHECKING:
     from retold.session.chat import Chat as Chat
     from retold.session.session import Run as Run
     from retold.session.session import Session as Session
-    from retold.stores.folder import Busy as Busy
+    from retold.stores import Busy as Busy
+    from retold.stores import Store as Store
+    from retold.stores.opening import open_store as open_store
+    from retold.stores.opening import read as read
 
 _HOMES = {
     "Command": "retold.evals.defining.command",
@@ -61,7 +63,9 @@ _HOMES = {
     "aside": "retold.capture.clients",
     "http_client": "retold.capture.clients",
     "async_http_client": "retold.capture.clients",
-    "Busy": "retold.stores.folder",
+    "Busy": "retold.stores",
+    "Store": "retold.stores",
+    "open_store": "retold.stores.opening",
     "playback": "retold.replaying.playback",
     "replay": "retold.replaying.replay",
     "StaleRecording": "retold.replaying.player",
@@ -88,7 +92,7 @@ _HOMES = {
     "Unreadable": "retold.errors",
     "export_session": "retold.export",
     "grade": "retold.scoring.score",
-    "read": "retold.formats",
+    "read": "retold.stores.opening",
 }
 __all__ = [*_HOMES, "scorers"]
 

@@ -1,9 +1,12 @@
 """Where retold keeps its own files: under `RETOLD_HOME`, else in the platform's folders."""
 
 import os
+import re
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+
+from retold.errors import RetoldError
 
 
 def data_folder() -> Path:
@@ -24,10 +27,21 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("retold", appauthor=False)
 
 
-def write_private(path: Path, data: bytes, durable: bool = False) -> None:
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """A path that the user gave. Of a URL only the scheme is told: it may hold a password."""
+    # `Path` makes one slash of two. A single letter is a drive on Windows.
+    if url := re.match(r"[A-Za-z][\w+.:-]+:(?=[/\\])", os.fspath(given)):
+        raise RetoldError(f"{url[0]}//...: retold has no store at such a URL. Name a path.")
+    return Path(given).expanduser()
+
+
+def write_private(
+    path: Path, data: bytes, durable: bool = False, draft: Path | None = None
+) -> None:
     """Replace `path` in one step with an owner-only file, so a crash leaves the old or the new.
 
     A `durable` one is on the disk when this returns, and so survives a loss of power too.
+    `draft` is where it is written first, for a caller who must find what a crash left there.
     """
     if path.exists() and not path.is_file():
         # A pipe or a device such as /dev/null must be written to, and never replaced.
@@ -37,7 +51,7 @@ def write_private(path: Path, data: bytes, durable: bool = False) -> None:
     made = list(takewhile(lambda folder: not folder.exists(), path.parents))
     for folder in reversed(made):
         folder.mkdir(mode=0o700, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    draft = draft or path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)

@@ -24,7 +24,7 @@ from retold.capture.tape import Answer, Tape
 from retold.conversations import exchange
 from retold.model.events import Exchanged
 from retold.providers.openai import ChatDecoder
-from retold.stores.folder import Unwritable
+from retold.stores import Unwritable
 
 
 @pytest.fixture(scope="module")

@@ -133,7 +133,7 @@ def test_conversations_with_the_same_answers_stay_apart(serve, tmp_path, monkeyp
         for more in ([], ["OK.", "more"], ["OK.", "more", "OK.", "bye"]):
             list(pool.map(lambda topic, more=more: ask(client, topic, *more), topics))
     logs.close(None)
-    sessions = list(map(retold.read, logs.paths))
+    sessions = [retold.read(log.path) for log in logs.written]
     assert sorted(map(convo, sessions)) == [[t, "OK.", "more", "OK.", "bye", "OK."] for t in topics]
     assert {(len(each.runs), len(each.history)) for each in sessions} == {(3, 6)}
 
@@ -210,7 +210,7 @@ def test_questions_that_share_their_examples_are_not_one_conversation(serve, tmp
         for review in ("fine", "great", "superb"):
             ask(client, "lovely", "positive", review)
     logs.close(None)
-    runs = [retold.read(path).runs for path in logs.paths]
+    runs = [retold.read(log.path).runs for log in logs.written]
     assert [run.prompt.text for (run,) in runs] == ["fine", "great", "superb"]
 
 

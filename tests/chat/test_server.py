@@ -33,8 +33,8 @@ from support import write_lines
 
 import retold
 from retold.chat import sse
-from retold.chat.threads import Files
 from retold.session.frames import frames as frames_of
+from retold.stores.folder import Files
 
 PRIVATE = "for-the-backend-only"
 

@@ -14,7 +14,7 @@ from support import cli, write_lines
 
 import retold
 from retold.formats.log import has_writer
-from retold.stores.folder import Unwritable
+from retold.stores import Unwritable
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and file modes")
 MAIL = retold.ToolSpec("mail", capabilities=retold.Capabilities(private_data=True))

@@ -15,6 +15,7 @@ from browser import running, serving
 from support import RETOLD, ROOT, cli
 
 import retold
+from retold.stores.folder import LogFile
 from retold.viewer import listing
 from retold.viewer.address import Sessions, key_of
 from retold.viewer.app import viewer
@@ -145,7 +146,7 @@ def test_a_token_costs_one_row(tmp_path):
     with retold.record(shutil.copy(EXAMPLE, tmp_path)) as rec:
         rec.user("And now?")
         rec.text("One")
-        watched = Watched(tmp_path / EXAMPLE.name)
+        watched = Watched(LogFile(tmp_path / EXAMPLE.name))
         since = int(watched.changes(0)["revision"])
         rec.text(" two")
         watched.page("/", "/changes")

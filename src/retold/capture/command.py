@@ -22,34 +22,38 @@ from retold.recording.faults import interruption
 from retold.recording.journal import Journal, new_uuid
 from retold.recording.record import Recording, record, recordings_folder
 from retold.recording.recorder import journal_of
-from retold.stores.folder import rewrite
+from retold.stores import Log, Store
+from retold.stores.folder import Folder, LogFile
+from retold.stores.opening import Location, open_store
 
 
 class Logs:
-    """Where a program's traffic goes: one log, or a folder with one for each conversation."""
+    """Where a program's traffic goes: one log, or a store with one for each conversation."""
 
-    def __init__(self, output: Path) -> None:
+    def __init__(self, output: Location) -> None:
         self._open: dict[Journal, tuple[Recording, int]] = {}
         """Each with the number of its last event when it was opened."""
-        self._grown: dict[Path, bool] = {}
-        one = output.is_file() or (output.suffix.lower() == ".jsonl" and not output.is_dir())
-        self._new_file = output if one and not output.exists() else None
+        self._grown: dict[Log, bool] = {}
+        path = Path(output).expanduser()
+        one = path.is_file() or (path.suffix.lower() == ".jsonl" and not path.is_dir())
+        self._new_file = LogFile(path) if one and not path.exists() else None
         if one:
-            self.traffic = Traffic.into(self.open(output), ends_runs=True)
-        else:
-            output.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.traffic = Traffic(Router(lambda: _InOwnLog(self, output / f"{new_uuid()}.jsonl")))
+            self.traffic = Traffic.into(self.open(record(output)), ends_runs=True)
+            return
+        if isinstance(store := open_store(output), Folder):
+            # If it cannot be made, the program is not started.
+            store.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.traffic = Traffic(Router(lambda: _InOwnLog(self, store, new_uuid())))
 
     @property
-    def paths(self) -> list[Path]:
-        """Of the closed logs that anything was added to."""
-        return [path for path, grown in self._grown.items() if grown]
+    def written(self) -> list[Log]:
+        """Those that are closed, and that anything was added to."""
+        return [log for log, grown in self._grown.items() if grown]
 
-    def open(self, path: Path) -> Journal:
-        recording = record(path)
+    def open(self, recording: Recording) -> Journal:
         journal = journal_of(recording.open())
         self._open[journal] = recording, journal.log.seq
-        self._grown.setdefault(path, False)
+        self._grown.setdefault(recording.log, False)
         return journal
 
     def close_one(self, journal: Journal, end: RunEnded | None = None) -> None:
@@ -57,10 +61,10 @@ class Logs:
         # A provider's failure says better than an exit status what became of a run.
         last = journal.last_request()
         recording.close(end if last and last.error_kind != "infra" else None)
-        self._grown[recording.path] |= journal.log.seq > seq
+        self._grown[recording.log] |= journal.log.seq > seq
         # Only now is it known whether the first request was the conversation or its title.
         if self._new_file and (events := leading_events(journal.session)):
-            rewrite(self._new_file, events)
+            self._new_file.rewrite(events)
 
     def close(self, end: RunEnded | None) -> None:
         """`end` is how the program ended, which is how the runs still open end."""
@@ -73,13 +77,13 @@ class Logs:
 class _InOwnLog(LiveConversation):
     """While it rests, it holds neither memory nor an open file."""
 
-    def __init__(self, logs: Logs, path: Path) -> None:
-        super().__init__(logs.open(path))
-        self._logs, self._path = logs, path
+    def __init__(self, logs: Logs, store: Store, name: str) -> None:
+        super().__init__(logs.open(record(name, store=store)))
+        self._logs, self._place = logs, (store, name)
 
     def put_away(self) -> Callable[[], Self]:
         self._logs.close_one(self.journal)
-        return partial(type(self), self._logs, self._path)
+        return partial(type(self), self._logs, *self._place)
 
 
 _FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")
@@ -88,17 +92,17 @@ _PASSED_ON = (*_FROM_KEYS, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 class Recorded(Value, frozen=True):
     status: int
-    logs: list[Path]
+    logs: list[Log]
     errors: list[RetoldError]
     """Why requests were refused, if any were."""
 
 
 def record_command(
-    command: Sequence[str], output: Path | None = None, answerer: Answerer | None = None
+    command: Sequence[str], output: Location | None = None, answerer: Answerer | None = None
 ) -> Recorded:
-    """Record to one log if `output` is a `.jsonl` file, and else to a folder of logs."""
+    """Record to one log if `output` is a `.jsonl` file, and else to a store."""
     program(command, os.environ)
-    logs = Logs((output or recordings_folder()).expanduser())
+    logs = Logs(output or recordings_folder())
     end: RunEnded | None = interruption()
     try:
         with Proxy(logs.traffic, answerer=answerer) as proxy:
@@ -106,7 +110,7 @@ def record_command(
         end = ending_of(status)
     finally:
         logs.close(end)
-    return Recorded(exit_status(status), logs.paths, proxy.errors)
+    return Recorded(exit_status(status), logs.written, proxy.errors)
 
 
 def exit_status(returncode: int) -> int:

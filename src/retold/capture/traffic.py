@@ -166,7 +166,8 @@ class Traffic:
             live = LiveExchange(conversation, request, aside)
             if not aside:
                 conversation.last = live
-            return live
+        conversation.journal.log.commit()
+        return live
 
     def cut_short(self) -> None:
         """End the responses still on their way: whoever asked is gone."""
@@ -218,6 +219,8 @@ class LiveExchange:
             self._end(error, whole)
         if self._conversation.ends_runs and not self._aside:
             self._conversation.end_run_if_answered()
+        if whole:
+            self._journal.log.commit()
 
     def _end(self, error: BaseException | None, whole: bool = False) -> None:
         self.over = True

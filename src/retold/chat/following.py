@@ -1,18 +1,17 @@
 """Following logs. Each is read once for all its subscribers, who hold only a place in its frames.
 
-The file is the only channel, so it makes no difference which process writes it.
+The store is the only channel, so it makes no difference which process writes it.
 """
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Generic, TypeVar
 
-from retold.chat.tail import Tail
-from retold.recording.off_loop import off_loop
-from retold.session.frames import Done, Failed, Frame, Stale, pass_of
+from retold.session.frames import Done, Failed, Frame, Framer, Stale, pass_of
+from retold.stores import Log, Store, off_loop
+from retold.stores.follower import Follower
+from retold.stores.opening import Location, log_at
 
 T = TypeVar("T")
 
@@ -25,8 +24,9 @@ _BATCH = 500
 
 
 async def follow(
-    path: str | os.PathLike[str],
+    path: Location,
     *,
+    store: Location | Store | None = None,
     after: str = START,
     run: str | None = None,
     channels: Collection[str] = (),
@@ -34,11 +34,11 @@ async def follow(
     """A log's frames from its start, and then each new one, for as long as the caller listens.
 
     `after` is the `id` of a frame to resume from, and `run` the id of a run to start at. The log
-    need not exist yet.
+    need not exist yet. With a `store`, `path` is its name there.
     """
     feeds = Feeds[Frame](lambda frame: frame)
     cursor = None if run is not None and after == START else after
-    async with feeds.subscribe(Path(path).expanduser(), cursor, run, channels) as subscriber:
+    async with feeds.subscribe(log_at(path, store), cursor, run, channels) as subscriber:
         while batch := await subscriber.batch():
             for frame in batch:
                 yield frame
@@ -47,10 +47,12 @@ async def follow(
 class Feed(Generic[T]):
     """One log's frames so far, each in the form in which it is handed out."""
 
-    def __init__(self, path: Path, encode: Callable[[Frame], T]) -> None:
-        self.tail, self.encode = Tail(path), encode
+    def __init__(self, log: Log, encode: Callable[[Frame], T]) -> None:
+        self.follower, self.encode = Follower(log), encode
+        self._framer = Framer()
         self.subscribers: set[Subscriber[T]] = set()
         self.error: Exception | None = None
+        self.reading = False
         self.nudge = asyncio.Event()
         self._caught_up = asyncio.Event()
         self._clear()
@@ -79,21 +81,29 @@ class Feed(Generic[T]):
             await self.nudge.wait()
             caught_up, self._caught_up = self._caught_up, asyncio.Event()
             self.nudge.clear()
+            self.reading = True
             try:
-                if self.tail.due():
-                    self._add(*await off_loop(self._read))
+                self._add(*await off_loop(self._read))
             except Exception as error:
                 self.error = error
                 self._caught_up.set()
                 self._wake()
+            self.reading = False
             caught_up.set()
 
     def _read(self) -> tuple[list[tuple[Frame, T]], bool]:
-        frames, anew = self.tail.read()
-        return [(frame, self.encode(frame)) for frame in frames], anew
+        events, again, live = self.follower.read()
+        if again:
+            self._framer = Framer()
+        frames = [frame for event in events for frame in self._framer.feed(event)]
+        # Some sources never say that a run is over.
+        if not live and (last := self._framer.finish()):
+            frames += last
+            self.follower.guessed = True
+        return [(frame, self.encode(frame)) for frame in frames], again
 
-    def _add(self, frames: list[tuple[Frame, T]], anew: bool) -> None:
-        if anew:
+    def _add(self, frames: list[tuple[Frame, T]], again: bool) -> None:
+        if again:
             self._clear()
         for place, (frame, encoded) in enumerate(frames, len(self.entries)):
             if place == self.resting:
@@ -103,7 +113,7 @@ class Feed(Generic[T]):
             self.entries.append((frame.channel, encoded))
             self.cursors.append(frame.id)
             self.places[frame.id] = place + 1
-        if frames or anew:
+        if frames or again:
             self._wake()
 
     def _wake(self) -> None:
@@ -159,16 +169,16 @@ class Feeds(Generic[T]):
 
     def __init__(self, encode: Callable[[Frame], T]) -> None:
         self._encode = encode
-        self._feeds: dict[Path, Feed[T]] = {}
+        self._feeds: dict[Log, Feed[T]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
     async def subscribe(
-        self, path: Path, cursor: str | None, run: str | None, channels: Collection[str]
+        self, log: Log, cursor: str | None, run: str | None, channels: Collection[str]
     ) -> AsyncIterator[Subscriber[T]]:
         """Start at the cursor, or else at the run, or else where no run is seen in part."""
-        if (feed := self._feeds.get(path)) is None or feed.error:
-            feed = self._feeds[path] = Feed(path, self._encode)
+        if (feed := self._feeds.get(log)) is None or feed.error:
+            feed = self._feeds[log] = Feed(log, self._encode)
         if self._timer is None:
             self._poll()
         subscriber = Subscriber(feed, cursor or START, channels)
@@ -180,15 +190,15 @@ class Feeds(Generic[T]):
             yield subscriber
         finally:
             feed.subscribers.remove(subscriber)
-            if not feed.subscribers and self._feeds.get(path) is feed:
-                self._feeds.pop(path).task.cancel()
+            if not feed.subscribers and self._feeds.get(log) is feed:
+                self._feeds.pop(log).task.cancel()
             if not self._feeds and self._timer:
                 self._timer.cancel()
                 self._timer = None
 
     def _poll(self) -> None:
         for feed in self._feeds.values():
-            if feed.tail.due():
+            if not feed.reading and feed.follower.due():
                 feed.nudge.set()
         crowd = sum(len(feed.subscribers) for feed in self._feeds.values())
         pause = min(_MIN_PAUSE + _PAUSE_PER_SUBSCRIBER * crowd, _MAX_PAUSE)

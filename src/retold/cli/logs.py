@@ -148,10 +148,10 @@ def archive(paths: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """
     from retold.export import archive as keeping
     from retold.formats import agent_folders
-    from retold.home import data_folder
+    from retold.home import data_folder, local_path
     from retold.reports.words import plural
 
-    folder = (output or data_folder() / "archive").expanduser()
+    folder = local_path(output or data_folder() / "archive")
     sessions = keeping.sessions_to_keep([*map(path_of, paths)] or agent_folders(), folder)
     done = progress(keeping.archive(sessions, folder), len(sessions), "Archiving")
     kept = sorted({one.path: one for files in done for one in files}.values(), key=lambda k: k.path)

@@ -11,6 +11,7 @@ import click
 
 from retold.cli.output import BAD_INPUT, print_bytes, print_json, progress, warn_of
 from retold.errors import RetoldError
+from retold.home import local_path
 
 if TYPE_CHECKING:
     from retold.index.database import Skipped
@@ -119,7 +120,7 @@ def path_of(given: str) -> Path:
     """A file, a folder or a session in a file; or else the path of the session with this id."""
     from retold import formats
 
-    if given and formats.file_of(path := Path(given).expanduser()).exists():
+    if given and formats.file_of(path := local_path(given)).exists():
         return path
     from retold.index.queries import locate
 

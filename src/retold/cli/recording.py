@@ -1,5 +1,6 @@
 """`record`, `playback` and `replay`."""
 
+import os
 import sys
 from itertools import count
 from pathlib import Path
@@ -27,12 +28,12 @@ _LOGS_SHOWN = 10
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=click.Path(),
     help="A folder, for one log per conversation; or one .jsonl log, which is resumed if it "
     "exists. By default, a folder under RETOLD_HOME.",
 )
 @click.pass_context
-def record(ctx: click.Context, command: tuple[str, ...], output: Path | None) -> None:
+def record(ctx: click.Context, command: tuple[str, ...], output: str | None) -> None:
     """Record any program's model traffic.
 
     The program runs with the Anthropic, OpenAI and Gemini base URLs set to a proxy on
@@ -48,7 +49,8 @@ def record(ctx: click.Context, command: tuple[str, ...], output: Path | None) ->
     for message in dict.fromkeys(map(str, done.errors)):
         warn(f"retold: {message}")
     if len(done.logs) > _LOGS_SHOWN:
-        warn(f"retold: recorded {len(done.logs):,} conversations in {done.logs[0].parent}")
+        place = os.path.dirname(str(done.logs[0]))  # noqa: PTH120 - it may be a URL
+        warn(f"retold: recorded {len(done.logs):,} conversations in {place}")
     else:
         for log in done.logs:
             warn(f"retold: recorded {log}")
@@ -75,11 +77,11 @@ ignore_option = click.option(
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=click.Path(),
     help="Record this run too: a .jsonl log, or a folder of them.",
 )
 def playback(
-    path: str, command: tuple[str, ...], ignore: tuple[str, ...], output: Path | None
+    path: str, command: tuple[str, ...], ignore: tuple[str, ...], output: str | None
 ) -> None:
     """Run a program with the model's answers taken from a recording.
 
@@ -185,6 +187,7 @@ def replay(
       retold replay run.jsonl --probes --dry-run
     """
     from retold.formats import read
+    from retold.home import local_path
     from retold.recording.record import recordings_folder
     from retold.replaying.plan import Changes, plan_of
     from retold.replaying.replay import Replaying
@@ -199,7 +202,7 @@ def replay(
         else:
             print_document(report.plan_report(plan, trials))
         return
-    replaying = Replaying(plan, trials, max_cost, output or recordings_folder())
+    replaying = Replaying(plan, trials, max_cost, local_path(output or recordings_folder()))
     for line in report.announcement(plan, trials, "Sending"):
         warn(line)
     planned, sent = trials * len(list(plan.requests)), count(1)
@@ -211,7 +214,7 @@ def replay(
     try:
         result = replaying.run(show_progress if live else None)
     finally:
-        click.echo("\r\x1b[K\n" * live, nl=False, err=True)
+        click.echo("\r\x1b[K\n" if live else "", nl=False, err=True)
     if as_json:
         print_json(report.replay_json(result))
     else:

@@ -18,6 +18,7 @@ from retold.cli.output import (
 )
 from retold.cli.paths import file_of, files_of, parse_runs
 from retold.errors import RetoldError
+from retold.home import local_path
 
 if TYPE_CHECKING:
     from retold.evals.reading.results import Result
@@ -148,7 +149,7 @@ def export(
     count = len(files) + len(cases)
     many = count > 1 or (case is None and any(Path(path).is_dir() for path in paths))
     in_folder = output and (many or output.endswith(("/", "\\")) or Path(output).is_dir())
-    out = None if output in (None, "-") else Path(str(output))
+    out = None if output in (None, "-") else local_path(str(output))
     if not count:
         raise RetoldError("no case was run, so there is nothing to export")
     if count > 1 and not (out and in_folder):

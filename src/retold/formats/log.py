@@ -46,8 +46,7 @@ def events(source: Source) -> Iterator[Event]:
     source.live = has_writer(source.path)
     for number, _, record in source.records(_LINES):
         yield from reader.take(record, number)
-    if not reader.has_header:
-        raise Unreadable(f"{source.name}: a retold log whose header line is missing or damaged")
+    reader.insist_on_header()
     if reader.open_runs and not has_writer(source.path):
         yield from reader.interruptions()
 
@@ -58,7 +57,7 @@ class Reader:
     def __init__(self, file: str) -> None:
         self.file = file
         self.seq = 0
-        self.has_header = False
+        self._has_header = False
         self.open_runs: dict[str | None, str] = {}
         """The run that has begun and not ended, for the session and for each subagent."""
         self._excused = 0
@@ -74,8 +73,8 @@ class Reader:
     def take(self, record: Event | Misfit, number: int) -> Iterator[Event]:
         event = self._misfit(record, number) if isinstance(record, Misfit) else record
         if event.seq == 0 and type(event) is Problem:
-            # The number that a damaged line held is no news when it turns out to be missing.
-            self._excused += event.lost
+            # The number that a damaged line held is not reported again as missing.
+            self._excused += int(event.lost)
         elif event.seq:
             if event.seq <= self.seq:
                 yield Problem(
@@ -93,12 +92,16 @@ class Reader:
                 meta = replace(event.session, created_at=moment(created.isoformat()))
                 event = replace(event, session=meta)
             self._check_version(event.version)
-            self.has_header = True
+            self._has_header = True
         elif type(event) is RunStarted:
             self.open_runs[event.subagent] = event.id
         elif type(event) is RunEnded:
             self.open_runs.pop(event.subagent, None)
         yield event
+
+    def insist_on_header(self) -> None:
+        if not self._has_header:
+            raise Unreadable(f"{self.file}: a retold log whose header line is missing or damaged")
 
     def interruptions(self) -> list[RunEnded]:
         """The ends of the runs that a dead writer left open."""

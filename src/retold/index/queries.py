@@ -14,7 +14,7 @@ from msgspec.structs import asdict, astuple
 
 from retold.errors import RetoldError, Unreadable
 from retold.formats import agent_folders, exists, file_of
-from retold.home import data_folder
+from retold.home import data_folder, local_path
 from retold.index.counting import Indexed, Tally, oldest_first, own_tallies
 from retold.index.database import Index, Skipped, Track, with_index
 from retold.index.filters import FilterOptions, Filters, filters_of, fits
@@ -197,9 +197,7 @@ def files_passing(
 def paths_of(named: Sequence[str | Path], progress: Track | None = None) -> list[Path]:
     """Each is a file, a folder, a session in a file, or a session's id or the start of one."""
     return [
-        path
-        if name and file_of(path := Path(name).expanduser()).exists()
-        else locate(name, progress)
+        path if name and file_of(path := local_path(name)).exists() else locate(name, progress)
         for name in map(str, named)
     ]
 

@@ -6,26 +6,22 @@ This is the inside of a `Recorder`. Capture, replay and evals get it from `journ
 import dataclasses
 import os
 import threading
-from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from operator import attrgetter
-from pathlib import Path
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from retold.errors import RetoldError, Unreadable
-from retold.formats.log import Reader
-from retold.formats.source import Source
+from retold.errors import RetoldError
 from retold.model import events as e
 from retold.model.blocks import ToolResult
 from retold.model.config import Config
 from retold.model.history import Request
 from retold.model.secrets import MASK
-from retold.model.tools import CLEAN, UNKNOWN
+from retold.model.tools import CLEAN
 from retold.recording.faults import ending, interruption
 from retold.recording.plain import plain_text
 from retold.session.fold import Fold, Folding
@@ -44,10 +40,12 @@ _error_of = attrgetter("error")
 class OpenLog:
     """What a session's journal shares with its subagents' journals."""
 
-    __slots__ = ("_epoch", "fold", "lock", "secrets", "seq", "sink", "writing")
+    __slots__ = ("_epoch", "commit", "fold", "lock", "secrets", "seq", "sink", "writing")
 
     def __init__(self, sink: Sink | None, fold: Fold | None = None, seq: int = 0) -> None:
-        self.sink = sink or _nowhere
+        self.sink = sink or (lambda event: None)
+        self.commit: Callable[[], object] = lambda: None
+        """Waits until the sink has kept all, before a model is asked or a tool runs."""
         self.fold = fold or Fold()
         self.seq = seq
         self.lock = threading.RLock()
@@ -285,58 +283,7 @@ def new_meta(
     return e.Meta(id, title=title, created_at=datetime.now(UTC), parent=parent)
 
 
-def _nowhere(event: e.Event) -> None:
-    pass
-
-
 def new_uuid() -> str:
     """A version 4 UUID, in a third of the time that the `uuid` module takes."""
     h = os.urandom(16).hex()
     return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-8{h[17:20]}-{h[20:]}"
-
-
-_HEADER = b'{"type":"header","format":"retold"'
-
-
-def resume(path: Path, sink: Sink) -> OpenLog:
-    """The log so far, with what its last writer left open closed off."""
-    source, fold = Source(path), Fold()
-    reader = Reader(source.name)
-    if path.exists():
-        _read(source, reader, fold)
-    log = OpenLog(sink, fold, reader.seq)
-    for end in reader.interruptions():
-        # It was over when its writer died, however long ago that was.
-        run = fold.run_of(end.subagent)
-        log.write(replace(end, time=run and run.last_active_at), end.run, end.subagent)
-    for event in _taking_over(fold.session):
-        log.write(event, None, None)
-    return log
-
-
-def _read(source: Source, reader: Reader, fold: Fold) -> None:
-    with source.path.open("rb") as file:
-        start = file.read(4096).strip(b"\0\r\n")
-    if start.startswith((b"{", BOM_UTF8)):
-        for number, line in enumerate(source.lines(), 1):
-            for event in reader.read(line, number):
-                fold.feed(event)
-    # A crash of the machine can leave nothing but part of the header.
-    stub = b"\n" not in start and start.startswith(_HEADER[: len(start)])
-    if not (reader.has_header or stub):
-        raise Unreadable(
-            f"{source.name}: not a retold log, so nothing can be added to it. "
-            "To continue another kind of session, convert it with `retold export --to retold`."
-        )
-
-
-def _taking_over(session: Session) -> Iterator[e.Event]:
-    """What a log that was converted from another format needs before ours can follow."""
-    if session.runs and session.runs[-1].status == "pending":
-        yield interruption()
-    if session.meta.checkpointed:
-        last = len(session.convo.messages) - 1
-        if last >= 0 and session.taint_timeline.covering(last) is None:
-            yield e.Tainted(UNKNOWN)
-        # From here on each result carries its own taint.
-        yield replace(e.header(replace(session.meta, checkpointed=False)), time=None)

@@ -157,13 +157,13 @@ class Recorder:
         name, id = plain_text(name), id and plain_text(id)
         parsed, raw = _arguments(arguments)
         with self._lock:
-            if found := self._captured_call(name, id, parsed if raw is None else raw):
-                self._running.add(found)
-                return found
-            block = ToolCall(id or f"call_{self._journal.new_id()}", name, parsed, raw)
-            self._journal.add(e.Responded(self._message(joining=True), [block]))
-            self._running.add(block.id)
-            return block.id
+            if not (found := self._captured_call(name, id, parsed if raw is None else raw)):
+                block = ToolCall(id or f"call_{self._journal.new_id()}", name, parsed, raw)
+                self._journal.add(e.Responded(self._message(joining=True), [block]))
+                found = block.id
+            self._running.add(found)
+        self._journal.log.commit()
+        return found
 
     def result(
         self,

@@ -12,6 +12,7 @@ from retold.capture.proxy import Proxy
 from retold.client import SERVICES
 from retold.errors import RetoldError
 from retold.formats import find, read
+from retold.home import local_path
 from retold.replaying.player import Patterns, Player, patterns_of
 
 _STAND_IN = "retold-playback-needs-no-key"
@@ -26,7 +27,7 @@ def playback(path: str | os.PathLike[str], *, ignore: Patterns = ()) -> "Playbac
     `ignore` match. One that differs gets an error at once, and the block raises `StaleRecording`.
     So it does if only some of a log's requests were made.
     """
-    return Playback(player_for(Path(path).expanduser(), ignore))
+    return Playback(player_for(local_path(path), ignore))
 
 
 def player_for(
@@ -71,7 +72,7 @@ class Playback(AbstractContextManager[Player]):
         self.__exit__(kind, error, traceback)
 
 
-def play_command(player: Player, command: Sequence[str], output: Path | None = None) -> int:
+def play_command(player: Player, command: Sequence[str], output: str | None = None) -> int:
     """Run a program against the recording, and return its exit status."""
     with stand_in_keys():
         if output:

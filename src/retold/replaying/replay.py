@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from retold.client import ModelError, Reply, complete, missing_key, with_retries
 from retold.errors import RetoldError
 from retold.formats import log, read
-from retold.home import write_private
+from retold.home import local_path, write_private
 from retold.model import events as e
 from retold.model.blocks import Block, ToolCall, ToolResult
 from retold.model.config import Config
@@ -286,7 +286,7 @@ def replay(
     """
     session = recording if isinstance(recording, Session) else read(recording)
     plan = plan_of(session, Changes(model, system, seed, temperature), start, probes)
-    return Replaying(plan, trials, max_cost, Path(output).expanduser() if output else None).run()
+    return Replaying(plan, trials, max_cost, local_path(output) if output else None).run()
 
 
 class Replaying:

@@ -21,10 +21,10 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retold.chat.api import asgi
-from retold.chat.threads import Files
 from retold.errors import RetoldError
 from retold.reports.html.markup import el
 from retold.reports.html.page import page, policy
+from retold.stores.folder import Files, LogFile
 from retold.viewer.address import Address, Sessions, key_of
 from retold.viewer.listing import list_page
 from retold.viewer.watching import Watched
@@ -48,10 +48,12 @@ def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
     def session(request: Request) -> Response:
         path = file(request)
         changes = start.to(f"/changes/{key_of(str(path))}")
-        return HTMLResponse(watched(path).page(start.to("/"), changes))
+        return HTMLResponse(watched(LogFile(path)).page(start.to("/"), changes))
 
     def changes(request: Request) -> Response:
-        body = watched(file(request)).changes(Address(token, request.query_params).number("since"))
+        body = watched(LogFile(file(request))).changes(
+            Address(token, request.query_params).number("since")
+        )
         return Response(msgspec.json.encode(body), media_type="application/json")
 
     def refusal(request: Request, error: Exception) -> Response:
