@@ -54,6 +54,13 @@ def test_a_reported_cost_wins_and_an_unknown_one_is_not_zero():
     assert pricer()("../home-made", NOW, Usage(5, 5), 1) is None
 
 
+def test_a_sum_of_requests_is_priced_by_their_mean_size():
+    # A million input tokens cost $1.25, or $2.50 in prompts of over 200,000.
+    price, usage = pricer(), Usage(600_000, 0)
+    assert price("gemini-2.5-pro", NOW, usage, 2) == pytest.approx(1.5)
+    assert price("gemini-2.5-pro", NOW, usage, 4) == pytest.approx(0.75)
+
+
 def write_prices(text):
     price_file().parent.mkdir(parents=True, exist_ok=True)
     price_file().write_text(text, "utf-8-sig", newline="\r\n")
