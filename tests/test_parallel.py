@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import subprocess
@@ -9,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 from browser import until
-from support import is_gone
+from claude import Log
+from support import cli, is_gone
 
 from retold import RetoldError, parallel
 from retold.parallel import Pool, can_fork, each_file
@@ -56,6 +58,20 @@ def test_a_worker_that_dies_is_a_clear_error(files, monkeypatch):
     monkeypatch.setattr(parallel, "_size", int)
     with pytest.raises(RetoldError, match="worker process was killed"):
         list(each_file(os._exit, [1, 2]))
+
+
+def test_the_commands_for_many_files_miss_none(tmp_path):
+    logs, count = tmp_path / "logs", parallel._WORTH_IT // parallel._FILE_OVERHEAD + 1
+    for number in range(count):
+        log = Log(f"s{number}")
+        log.user(f"question {number}")
+        log.reply("answered")
+        log.save(logs / f"s{number}.jsonl")
+    for command in "ls", "doctor":
+        assert len(json.loads(cli(command, logs, "--json").stdout)["sessions"]) == count
+    for command in ["export", "--to", "atif"], ["archive"]:
+        cli(*command, logs, "-o", folder := tmp_path / command[0])
+        assert len(list(folder.rglob("s*.json*"))) == count
 
 
 def test_an_unknown_start_method_is_refused(monkeypatch):

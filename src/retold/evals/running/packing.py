@@ -6,6 +6,7 @@ the worker builds its own, by running the eval's file or else by importing the u
 """
 
 import dataclasses
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from functools import lru_cache, partial
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from io import BytesIO
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -138,6 +139,9 @@ def _pickled(value: object, reduce: Callable[[object], Any]) -> bytes:
         def reducer_override(self, part: Any) -> Any:
             if (reduced := reduce(part)) is not NotImplemented:
                 return reduced
+            # cloudpickle drops the name of its file, by which a subject's error is placed.
+            if isinstance(part, CodeType):
+                return marshal.loads, (marshal.dumps(part),)
             if isinstance(part, _CACHED) and _is_copied(part.__module__):
                 return _cached, (part.__wrapped__, part.cache_parameters())
             return super().reducer_override(part)
