@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 from mock_provider import MockProvider
+from support import SAMPLES
 
 settings.register_profile(
     "seeded",
@@ -62,6 +63,12 @@ def launcher(tmp_path, monkeypatch):
         (script := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?')
         script.chmod(0o700)
         monkeypatch.setattr(sys, "executable", str(script))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SAMPLES is None and item.get_closest_marker("samples"):
+            item.add_marker(pytest.mark.skip(reason="RETOLD_SAMPLES is not set"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = Path(os.environ["RETOLD_SAMPLES"]) if os.environ.get("RETOLD_SAMPLES") else None
 RETOLD = [sys.executable, "-m", "retold"]
 
-needs_samples = pytest.mark.skipif(SAMPLES is None, reason="RETOLD_SAMPLES is not set")
+needs_samples = pytest.mark.samples
 
 
 def samples(*patterns):
@@ -22,14 +22,15 @@ def samples(*patterns):
         return [pytest.param(None, marks=needs_samples)]
     found = [path for pattern in patterns for path in sorted(SAMPLES.glob(pattern))]
     assert found, f"no sample matches {patterns}"
-    return [pytest.param(path, id=path.name) for path in found]
+    return [pytest.param(path, id=path.name, marks=needs_samples) for path in found]
 
 
 def vectors(name):
     """The `cases` of a sample JSON file, as parameters."""
     if SAMPLES is None:
         return [pytest.param(None, marks=needs_samples)]
-    return [pytest.param(case, id=case.get("name")) for case in load(SAMPLES / name)["cases"]]
+    cases = load(SAMPLES / name)["cases"]
+    return [pytest.param(case, id=case.get("name"), marks=needs_samples) for case in cases]
 
 
 def load(path):
