@@ -195,6 +195,12 @@ def test_a_surcharge_with_no_known_rate_leaves_a_lower_bound(read, tmp_path, ent
     assert (spend.cost_usd, spend.lower_bound) == (pytest.approx(cost), True)
 
 
+def test_usage_says_that_a_plus_comes_from_a_surcharge(read, tmp_path):
+    read(tmp_path, AT_LEAST["a region of OpenAI"][0])
+    shown = cli("usage", *tmp_path.glob("traffic.*")).stdout
+    assert "A lower bound (+): 1 request with a surcharge that has no known rate." in shown
+
+
 @pytest.mark.parametrize(
     ("entries", "figures"),
     [

@@ -57,11 +57,8 @@ def show(
         from retold.export import export_session
 
         number = session.runs.index(only) + 1 if only else 0
-        print_bytes(
-            export_session(
-                session, "session", runs=range(number, number + 1) if only else None
-            ).data
-        )
+        runs = range(number, number + 1) if only else None
+        print_bytes(export_session(session, "session", runs=runs).data)
     else:
         lines = terminal.lines(session, terminal.Details(tools, reasoning), only)
         if sys.stdout.isatty():

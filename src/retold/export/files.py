@@ -10,7 +10,6 @@ from retold.errors import RetoldError
 from retold.export import TARGETS, Options, exported
 from retold.formats import parts_of, read
 from retold.home import write_private
-from retold.parallel import each_file
 
 
 class Written(NamedTuple):
@@ -25,6 +24,8 @@ def export_files(
     paths: Sequence[Path], to: str, folder: Path, options: Options
 ) -> Iterator[Written]:
     """Each output is named after its source. They come in the order in which they finish."""
+    from retold.parallel import each_file
+
     names, seen = {}, Counter[str]()
     for path in paths:
         name = stem = _stem(path)
