@@ -35,7 +35,7 @@ def everywhere(text):
         doc.Note(text, status="na"),
         doc.Bullets(text, [text]),
         doc.Bullets(text, [text], folded=True),
-        doc.Fields({text: text}),
+        doc.NamedValues({text: text}),
         doc.Excerpt(text, text, text, text),
         doc.Hint(text, ["retold ls"]),
     ]

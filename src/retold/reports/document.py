@@ -132,7 +132,7 @@ class Bullets(Value, frozen=True):
     """It may be of any length, so text names the first few, and a page opens to all."""
 
 
-class Fields(Value, frozen=True):
+class NamedValues(Value, frozen=True):
     """JSON values by name. Text gives a line to each, and a page shows them whole."""
 
     values: Json
@@ -154,7 +154,7 @@ class Hint(Value, frozen=True):
     commands: list[str]
 
 
-Element = Table | Heading | Note | Bullets | Fields | Excerpt | Hint
+Element = Table | Heading | Note | Bullets | NamedValues | Excerpt | Hint
 
 
 class Embedded(Value, frozen=True):
@@ -237,7 +237,7 @@ def for_text(elements: Iterable[Element]) -> Iterator[Element]:
                 yield Note(f"… and {len(rows) - listed:,} more; `--json` lists all.", "dim")
             case Bullets(caption, items, folded=True):
                 yield Note(f"{caption}: {words.some(items)}.")
-            case Fields(values):
+            case NamedValues(values):
                 for name, value in values.items():
                     text = value if isinstance(value, str) else json_text(value)
                     yield Note(f"{name}: {words.one_line(text, 200)}")

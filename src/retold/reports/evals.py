@@ -23,10 +23,10 @@ from retold.reports.document import (
     Document,
     Element,
     Embedded,
-    Fields,
     Heading,
     Hint,
     Interval,
+    NamedValues,
     Note,
     Section,
     Styled,
@@ -223,7 +223,7 @@ def _grade(saved: SavedEval, result: Result) -> list[Element]:
         return [scores, Note(str(error), "warn")]
     stated = {"error": result.error, "input": sample.prompt or None, "expected": sample.expected}
     known = {name: value for name, value in stated.items() if value is not None}
-    return [scores, Fields(known), Fields(result.metrics)]
+    return [scores, NamedValues(known), NamedValues(result.metrics)]
 
 
 def _figures(result: Result) -> Note:

@@ -71,7 +71,7 @@ def _element(element: doc.Element) -> Html:
             return fold_out("problems", f"{caption}: {len(items):,}", ", ".join(items))
         case doc.Bullets(caption, items):
             return el("p", caption) + el("ul", (el("li", item) for item in items))
-        case doc.Fields(values):
+        case doc.NamedValues(values):
             return fields(values)
         case doc.Excerpt(place, before, match, after):
             return el("p", el("small", f"{place}: "), before, el("mark", match), after)
