@@ -15,7 +15,7 @@ from retold.formats import find
 from retold.index.counting import oldest_first, own_lines
 from retold.index.database import with_index
 from retold.index.filters import filters_of
-from retold.session.spend import COUNTS, Spend, billed, priced, total
+from retold.session.spend import COUNTS, Spend, billed, sum_of, total
 
 MODELS = ["claude-sonnet-4-5", "claude-haiku-4-5", "home-made"]
 
@@ -110,7 +110,7 @@ def test_usage_is_spend_under_forks_archives_stated_totals_and_filters(tmp_path,
     cut, model = time_at(rng.randrange(7)), rng.choice(MODELS)
     lines = [line for session in sessions for line in billed(session)]
     later = [one for one in lines if one.model == model and one.time >= datetime.fromisoformat(cut)]
-    assert_same(retold.usage(tmp_path, since=cut, model=model).total, total(priced(later)))
+    assert_same(retold.usage(tmp_path, since=cut, model=model).total, sum_of(later))
     halves = retold.usage(tmp_path, until=cut).total + retold.usage(tmp_path, since=cut).total
     assert [getattr(halves, name) for name in COUNTS] == [getattr(whole, name) for name in COUNTS]
 
@@ -124,6 +124,6 @@ def test_one_row_for_each_request_adds_up_to_usage(tmp_path, seed):
         )
     )
     lines, report = [line for bill in bills for line in bill], retold.usage(tmp_path)
-    assert_same(report.total, total(priced(lines)))
+    assert_same(report.total, sum_of(lines))
     assert sum(line.requests for line in lines) == report.total.requests
     assert copies == report.counted.copies

@@ -8,12 +8,13 @@ looked at only in sessions that overlap, or that a time filter cuts through.
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from hashlib import blake2b
+from zlib import crc32
 
 from msgspec.structs import astuple, replace
 
 from retold.index.filters import Filters, fits
 from retold.model.value import Value
+from retold.pricing import Pricer, pricer
 from retold.pricing.rates import AtLeast
 from retold.session.spend import Billed, Spend, priced, total
 
@@ -67,36 +68,38 @@ class Indexed(Value, frozen=True, array_like=True):
 
 
 def keys_of(lines: Iterable[Billed]) -> bytes:
-    """A number for each line, negative if it is provisional, by which overlaps are found fast."""
+    """A number for each line, negative if it is provisional, by which overlaps are found fast.
 
-    def key(line: Billed) -> int:
-        number = int.from_bytes(blake2b(line.id.encode(errors="replace"), digest_size=7).digest())
-        return -number if line.provisional else number
-
-    return array("q", map(key, lines)).tobytes()
-
-
-def tallies_of(lines: Sequence[Billed], undated: float) -> list[Tally]:
-    groups: defaultdict[tuple[float, str | None], list[int]] = defaultdict(list)
-    for at, line in enumerate(lines):
-        groups[_time(line, undated) // QUARTER, line.model].append(at)
-    spends = priced(lines)
-    return [
-        _tally(int(quarter) * QUARTER, [lines[at] for at in group], [spends[at] for at in group])
-        for (quarter, _), group in groups.items()
-    ]
+    Two checksums are quicker than a digest, and a collision would cost only a closer look.
+    """
+    keys = array("q")
+    for line in lines:
+        id = line.id.encode(errors="replace")
+        key = crc32(id) << 31 ^ crc32(id[::-1])
+        keys.append(-key if line.provisional else key)
+    return keys.tobytes()
 
 
-def _tally(start: int, lines: list[Billed], spends: list[Spend]) -> Tally:
+def tallies_of(lines: Iterable[Billed], undated: float) -> list[Tally]:
+    groups: defaultdict[tuple[float, str | None], list[Billed]] = defaultdict(list)
+    for line in lines:
+        groups[_time(line, undated) // QUARTER, line.model].append(line)
+    price = pricer()
+    return [_tally(int(quarter) * QUARTER, group, price) for (quarter, _), group in groups.items()]
+
+
+def _tally(start: int, lines: list[Billed], price: Pricer) -> Tally:
+    spends = [priced(line, price) for line in lines]
+    short = [pair for pair in zip(lines, spends, strict=True) if pair[1].lower_bound]
     return Tally(
         *astuple(total(spends)),
         start=start,
         model=lines[0].model,
         requests=sum([line.requests for line in lines]),
         tool_calls=sum([line.tool_calls for line in lines]),
-        without_usage=sum([line.lacks_usage for line in lines]),
-        unfinished=sum([line.usage.lower_bound for line in lines if line.usage]),
-        surcharged=sum([type(spent.cost_usd) is AtLeast for spent in spends]),
+        without_usage=sum([line.lacks_usage for line, _ in short]),
+        unfinished=sum([line.usage.lower_bound for line, _ in short if line.usage]),
+        surcharged=sum([type(spent.cost_usd) is AtLeast for _, spent in short]),
     )
 
 
@@ -106,7 +109,7 @@ def oldest_first(sessions: Iterable[Indexed]) -> list[Indexed]:
     marked = []
     for one in sorted(sessions, key=lambda s: (-s.messages, s.path.endswith(".zst"), s.path)):
         fuller = kept.setdefault(one.identity, [])
-        if any(_holds(other, one) for other in fuller):
+        if fuller and any(_holds(other, one) for other in fuller):
             marked.append(replace(one, superseded=True))
         else:
             fuller.append(one)
@@ -185,12 +188,14 @@ def _twins(sessions: Sequence[Indexed]) -> set[int]:
 
 
 def _shared(sessions: Iterable[Indexed]) -> set[int]:
+    """Every key that two of them have, among the other keys of the later one."""
     seen: set[int] = set()
     shared: set[int] = set()
     for one in sessions:
-        keys = _keys(one).tolist()
-        shared.update(seen.intersection(keys))
+        before, keys = len(seen), _keys(one).tolist()
         seen.update(keys)
+        if len(seen) < before + len(keys):
+            shared.update(keys)
     return shared
 
 

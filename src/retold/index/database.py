@@ -154,7 +154,9 @@ class Index:
 
     def _revised(self, reading: Reading) -> Reading | None:
         """After a change to prices or to a file that it borrows from. None if it must be read."""
-        if any(self._shared_stamp(file) != stamp for file, stamp in reading.shared.items()):
+        if reading.shared and [*map(self._shared_stamp, reading.shared)] != [
+            *reading.shared.values()
+        ]:
             shared, borrowed = _borrowing(Path(os.fsdecode(reading.path)))
             if borrowed != reading.borrowed:
                 return None

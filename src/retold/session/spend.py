@@ -8,7 +8,6 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from operator import attrgetter
 from typing import Protocol
 
 import msgspec
@@ -93,7 +92,7 @@ class Billable(Protocol):
 
 def spend(stretch: Billable) -> Spend:
     """What it and its subagents spent."""
-    spent = total(priced(billed(stretch)))
+    spent = sum_of(billed(stretch))
     if stretch.totals and stretch.totals.cost_usd is not None:
         # The lines add up to this, but for a rounding error that an export would show.
         return replace(spent, cost_usd=stretch.totals.cost_usd)
@@ -101,7 +100,7 @@ def spend(stretch: Billable) -> Spend:
 
 
 def spend_of(requests: Iterable[Request]) -> Spend:
-    return total(priced([_line(request, "", None) for request in charged(requests)]))
+    return sum_of(_line(request, "", None) for request in charged(requests))
 
 
 def charged(requests: Iterable[Request]) -> Iterator[Request]:
@@ -121,35 +120,34 @@ def billed(stretch: Billable) -> list[Billed]:
     return [replace(line, incomplete=True) for line in lines or [gap]]
 
 
-def priced(lines: Sequence[Billed]) -> list[Spend]:
-    """What each line spent, at the prices of its own time."""
+def sum_of(lines: Iterable[Billed]) -> Spend:
     price = pricer()
-    return [_priced(line, price) for line in lines]
+    return total([priced(line, price) for line in lines])
 
 
-def total(spends: Sequence[Spend]) -> Spend:
-    if not spends:
-        return Spend()
-    columns = zip(*map(_fields, spends), strict=True)
-    input, output, read, write, reasoning, costs, reported, lower_bound, unpriced = columns
-    known = [cost for cost in costs if cost is not None]
-    return Spend(
-        sum(input),
-        sum(output),
-        sum(read),
-        sum(write),
-        sum(reasoning),
-        sum(known) if known else None,
-        any(reported),
-        any(lower_bound),
-        tuple(sorted(set().union(*unpriced))) if any(unpriced) else (),
-    )
+def total(spends: Iterable[Spend]) -> Spend:
+    input = output = read = write = reasoning = 0
+    reported = lower_bound = False
+    cost: float | None = None
+    unpriced: set[str] = set()
+    for one in spends:
+        input += one.input_tokens
+        output += one.output_tokens
+        read += one.cache_read_tokens
+        write += one.cache_write_tokens
+        reasoning += one.reasoning_tokens
+        if one.cost_usd is not None:
+            cost = (cost or 0) + one.cost_usd
+        reported |= one.reported
+        lower_bound |= one.lower_bound
+        if one.unpriced:
+            unpriced.update(one.unpriced)
+    names = tuple(sorted(unpriced))
+    return Spend(input, output, read, write, reasoning, cost, reported, lower_bound, names)
 
 
-_fields = attrgetter(*Spend.__struct_fields__)
-
-
-def _priced(line: Billed, price: Pricer) -> Spend:
+def priced(line: Billed, price: Pricer) -> Spend:
+    """What one line spent, at the prices of its own time."""
     if (usage := line.usage) is None:
         return Spend(lower_bound=line.incomplete or line.lacks_usage)
     cost, unpriced = usage.cost_usd, line.unpriced
