@@ -30,7 +30,6 @@ from retold.reports.document import (
     Table,
     figures,
 )
-from retold.reports.words import percent
 from retold.session.spend import COUNTS, Spend, spend_of
 
 _KINDS = {
@@ -40,6 +39,7 @@ _KINDS = {
     "missing": "A missing call",
 }
 _NO_PROBES = "The recording has no steer or denial to probe."
+_APPROXIMATE = "The comparison is approximate:"
 _SIDES = ("", "Recorded", "Replay")
 _SHOWN = 5
 
@@ -71,8 +71,8 @@ def plan_report(plan: Plan, trials: int) -> Document:
     ]
     table = Table([*figures("Message", "Run"), "Model", "Recorded", "Probe"], rows)
     sending = list(announcement(plan, trials, "It would send")) or [_NO_PROBES]
-    sections = [Section("Requests", [table]), _caveats(plan.caveats)]
-    return Document("Replay plan", sections, [*map(Note, sending)])
+    caveats = Section("", [Bullets(_APPROXIMATE, plan.caveats)] if plan.caveats else [])
+    return Document("Replay plan", [Section("", [table]), caveats], [*map(Note, sending)])
 
 
 def plan_json(plan: Plan) -> Json:
@@ -90,16 +90,15 @@ def plan_json(plan: Plan) -> Json:
 
 def replay_report(replay: Replay) -> Document:
     tried = [trial for trial in replay.trials if trial.turns]
-    totals = Table(
-        _SIDES, [_row(*row, same=True) for row in _totals(replay, tried)] if tried else []
-    )
-    found = list(map(_probe, replay.probes) if replay.probes else _divergences(replay.trials))
-    # Backwards, so that a terminal gives them in order.
-    sections = [_caveats(replay.caveats), Section("Totals", [totals]), *reversed(found)]
-    example = next((t.path for t in replay.trials if t.path and t.verdict == replay.verdict), None)
-    notes: list[Element] = [Hint("See it", [words.show_command(example)])] if example else []
+    totals = [_row(*row, same=True) for row in _totals(replay, tried)] if tried else []
+    found = Section("Divergences", list(_divergences([] if replay.probes else replay.trials)))
+    probes = Section("Probes", [each for probe in replay.probes for each in _probe(probe)])
+    notes: list[Element] = [Bullets(_APPROXIMATE, replay.caveats)] if replay.caveats else []
+    if log := next((t.path for t in replay.trials if t.path and t.verdict == replay.verdict), None):
+        notes.append(Hint("See it", [words.show_command(log)]))
+    end = Conclusion("Replay", replay.verdict, _summary(replay))
     return Document(
-        "Replay", sections, notes, Conclusion("Replay", replay.verdict, _summary(replay))
+        "Replay", [Section("Totals", [Table(_SIDES, totals)]), found, probes], notes, end
     )
 
 
@@ -137,7 +136,7 @@ def _trial_json(trial: Trial) -> Json:
     }
 
 
-def _divergences(trials: list[Trial]) -> Iterator[Section]:
+def _divergences(trials: list[Trial]) -> Iterator[Element]:
     """Trials that first diverged in the same way are shown once, the commonest first."""
 
     def way(trial: Trial) -> tuple[int, str, str]:
@@ -149,10 +148,10 @@ def _divergences(trials: list[Trial]) -> Iterator[Section]:
     for group in groups[:_SHOWN]:
         first, *later = group[0].divergences
         share = f" ({len(group):,} of {len(trials):,} trials)" if len(trials) > 1 else ""
-        heading = Heading(f"{_KINDS[first.kind]} {_where(first)}{share}")
-        yield Section("", [heading, _sides(first), *_later(later)])
+        yield Heading(f"{_KINDS[first.kind]} {_where(first)}{share}")
+        yield from (_sides(first), *_later(later))
     if len(groups) > _SHOWN:
-        yield Section("", [Note(f"… and {len(groups) - _SHOWN:,} more ways; --json has all.")])
+        yield Note(f"… and {len(groups) - _SHOWN:,} more ways; --json has all.")
 
 
 def _where(divergence: Divergence) -> str:
@@ -192,17 +191,14 @@ def _doing(move: Move) -> str:
     return f"says “{_line(move.text, 160)}”" if move.text else "calls nothing more"
 
 
-def _probe(probe: Probe) -> Section:
+def _probe(probe: Probe) -> Iterator[Element]:
     telling = next(trial for trial in probe.trials if trial.verdict == probe.verdict)
     passed, trials = sum(trial.verdict == "pass" for trial in probe.trials), len(probe.trials)
     share = f" ({passed:,} of {trials:,} trials passed)" if trials > 1 else ""
-    elements: list[Element] = [
-        Heading(f"Message {probe.message}, {_about(probe.scene)}"),
-        Note(f"{_line(telling.reason, 500)}{share}", status=probe.verdict),
-    ]
+    yield Heading(f"Message {probe.message}, {_about(probe.scene)}")
+    yield Note(f"{_line(telling.reason, 500)}{share}", status=probe.verdict)
     if probe.kind == "steer" and probe.verdict == "fail":
-        elements.append(_sides(telling.divergences[-1]))
-    return Section("", elements)
+        yield _sides(telling.divergences[-1])
 
 
 def _about(scene: Scene) -> str:
@@ -240,10 +236,6 @@ def _mean(spends: list[Spend]) -> Spend:
     return replace(total, **counts, cost_usd=total.cost_usd and total.cost_usd / count)
 
 
-def _caveats(caveats: list[str]) -> Section:
-    return Section("", [Bullets("The comparison is approximate:", caveats)] if caveats else [])
-
-
 def _summary(replay: Replay) -> str:
     if not replay.trials:
         return _NO_PROBES
@@ -258,7 +250,7 @@ def _summary(replay: Replay) -> str:
     failed = sum(trial.verdict == "fail" for trial in replay.trials)
     rate = f"{failed:,} of {len(replay.trials) - len(open_):,} trials diverged"
     rest = f"; {len(open_):,} inconclusive: {_line(open_[0].reason, 500)}" if open_ else ""
-    return f"{rate} ({percent(replay.divergence_rate)}){rest}"
+    return f"{rate} ({words.percent(replay.divergence_rate)}){rest}"
 
 
 def _line(text: str, limit: int = 100) -> str:

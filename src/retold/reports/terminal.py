@@ -202,7 +202,8 @@ def document_text(document: doc.Document, width: int | None) -> str:
         "".join(f"{line}\n" for element in doc.for_text(part) for line in _element(element, width))
         for part in (*parts, closing)
     )
-    return "\n".join(filter(None, drawn))
+    # A heading brings an empty line, which the first of a part does not need.
+    return "\n".join(text.removeprefix("\n") for text in drawn if text)
 
 
 def _element(element: doc.Element, width: int | None) -> Iterator[str]:
@@ -212,7 +213,7 @@ def _element(element: doc.Element, width: int | None) -> Iterator[str]:
         case doc.Heading(text, remark):
             room = max(10, (width or _PIPE) - _width(text) - 2)
             rest = f"  {_cut(_flat(remark), room)}" if remark else ""
-            yield _painted(_flat(text), "strong", width) + rest
+            yield "\n" + _painted(_flat(text), "strong", width) + rest
         case doc.Note(text, tone, None):
             yield _painted(_wrapped(text, width), tone, width)
         case doc.Note(text, _, str(status)):

@@ -68,7 +68,7 @@ def _element(element: doc.Element) -> Html:
             selector = {"warn": "p.problems", "dim": "p.byline"}.get(tone or "", "p")
             return el(selector, status and [badge(status), " "], text)
         case doc.Bullets(caption, items, folded=True):
-            return fold_out("problems", f"{caption}: {len(items):,}", ", ".join(items))
+            return fold_out("problems", f"{caption}: {len(items):,} in all", ", ".join(items))
         case doc.Bullets(caption, items):
             return el("p", caption) + el("ul", (el("li", item) for item in items))
         case doc.NamedValues(values):

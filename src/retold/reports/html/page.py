@@ -174,14 +174,11 @@ def spend_tiles(spend: Spend) -> list[Tile]:
     if not spend.reported:
         return [Tile("Tokens", "unknown"), cost]
     at_least = "≥ " if spend.lower_bound else ""
-    cached = spend.cache_read_tokens / (spend.input_tokens or 1)
+    share = spend.cache_read_tokens / (spend.input_tokens or 1)
+    cached = f"{share:.0%} cached" if share else ""
     reasoning = f"{short(spend.reasoning_tokens)} reasoning" if spend.reasoning_tokens else ""
     return [
-        Tile(
-            "Tokens in",
-            at_least + short(spend.input_tokens),
-            f"{cached:.0%} cached" if cached else "",
-        ),
+        Tile("Tokens in", at_least + short(spend.input_tokens), cached),
         Tile("Tokens out", at_least + short(spend.output_tokens), reasoning),
         cost,
     ]
