@@ -149,7 +149,8 @@ def _divergences(trials: list[Trial]) -> Iterator[Element]:
         first, *later = group[0].divergences
         share = f" ({len(group):,} of {len(trials):,} trials)" if len(trials) > 1 else ""
         yield Heading(f"{_KINDS[first.kind]} {_where(first)}{share}")
-        yield from (_sides(first), *_later(later))
+        yield _sides(first)
+        yield from _later(later)
     if len(groups) > _SHOWN:
         yield Note(f"… and {len(groups) - _SHOWN:,} more ways; --json has all.")
 
