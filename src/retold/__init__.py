@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from retold.evals.reading.saved import SavedEval as SavedEval
     from retold.evals.running.runner import run_eval as run_eval
     from retold.export import export_session as export_session
+    from retold.formats.interchange.transcript import session_of as session_of
     from retold.index.queries import ls as ls
     from retold.index.queries import search as search
     from retold.index.queries import usage as usage
@@ -92,6 +93,7 @@ _HOMES = {
     "Unreadable": "retold.errors",
     "export_session": "retold.export",
     "grade": "retold.scoring.score",
+    "session_of": "retold.formats.interchange.transcript",
     "read": "retold.stores.opening",
 }
 __all__ = [*_HOMES, "scorers"]

@@ -94,6 +94,15 @@ def test_equal_models_differ_about_as_often_as_the_level_says(trials):
     assert 0.02 <= fmean(p < 1 - stats.LEVEL for (p,) in chances) <= 0.06
 
 
+def test_on_few_samples_the_paired_interval_is_agresti_and_mins():
+    # Theirs is Wald's, once each of the four cells of the table has half a pair more.
+    rose, fell, pairs = 5.5, 1.5, 12
+    half = scipy.norm.ppf(0.975) * (rose + fell - (rose - fell) ** 2 / pairs) ** 0.5 / pairs
+    expected = (rose - fell) / pairs - half, (rose - fell) / pairs + half
+    assert stats.paired_interval([1] * 5 + [-1] + [0] * 4) == pytest.approx(expected)
+    assert stats.paired_interval([1] * 5 + [-1], 10) == pytest.approx(expected)
+
+
 def test_the_paired_interval_covers_a_true_gain():
     rng = random.Random(3)
     intervals = [stats.paired_interval(changes_between(rng, 40, 1, 0.15)) for _ in range(500)]

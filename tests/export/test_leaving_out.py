@@ -324,7 +324,11 @@ def graded(span):
     return (
         [(score.passed, score.na) for score in retold.grade(transcript, checks)],
         (transcript.tool_calls, transcript.usage, transcript.error, transcript.timing),
-        (transcript.noted("status"), transcript.reason, bool(transcript.gaps())),
+        (
+            transcript.trajectory.extra["retold"].get("status"),
+            transcript.reason,
+            bool(transcript.gaps()),
+        ),
     )
 
 

@@ -15,7 +15,7 @@ from support import SAMPLES, cli, needs_samples, samples, write_lines
 import retold
 from retold import scorers as s
 from retold.formats import formats as known_formats
-from retold.formats import parts_of, read_transcript
+from retold.formats import parts_of
 from retold.model.events import Gap
 from retold.scoring.score import verdict
 
@@ -28,7 +28,7 @@ DAMAGE = {
 
 
 def verdicts(path, checks):
-    return [verdict([score]) for score in retold.grade(read_transcript(path)[0], checks)]
+    return [verdict([score]) for score in retold.grade(retold.read(path).transcript(), checks)]
 
 
 def checks_for(write):

@@ -1,3 +1,4 @@
+import asyncio
 import pickle
 
 import pytest
@@ -262,3 +263,36 @@ def test_a_check_that_could_not_be_made_holds_back_only_what_it_could_change():
     combined = [make("x", [other, down]) for make in (s.all_of, s.any_of) for other in (yes, no)]
     verdicts = [verdict(grade(Transcript(), [yes, scorer])) for scorer in (down, *combined)]
     assert verdicts == ["na", "na", "failed", "passed", "na"]
+
+
+async def is_done(sample, transcript):
+    await asyncio.sleep(0)
+    return transcript.final_response == "done"
+
+
+async def grades_in_turn(sample, transcript):
+    return grade(transcript, [is_done])[0]
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_an_async_scorer_works_wherever_a_scorer_does(in_a_loop):
+    scorers = [is_done, s.all_of("x", [is_done]), grades_in_turn, s.not_(is_done)]
+
+    def verdicts():
+        retold.assert_scores("done", *scorers[:3])
+        return [verdict([score]) for score in grade(Transcript("done"), scorers)]
+
+    async def inside():
+        return verdicts()
+
+    assert (asyncio.run(inside()) if in_a_loop else verdicts()) == ["passed"] * 3 + ["failed"]
+
+
+def test_a_scorer_reaches_the_session_or_run_behind_a_transcript():
+    session = fold([e.Said("q", [Text("q")]), e.Responded("r", [Text("a")], usage=Usage(7, 1))])
+    assert retold.session_of(session.transcript()) is session
+    assert retold.session_of(session.runs[0].transcript()) is session.runs[0]
+    told = retold.session_of(Transcript.from_trajectory(session.trajectory()))
+    assert ([m.text for m in told.history], told.spend().input_tokens) == (["q", "a"], 7)
+    named = retold.session_of(Transcript(tool_calls=["refund"]))
+    assert [(call.block.name, call.block.name_only) for call in named.calls()] == [("refund", True)]

@@ -1,7 +1,6 @@
 """`eval`, `score`, `report` and `compare`."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,6 @@ from retold.cli.output import (
     print_bytes,
     print_document,
     print_json,
-    progress,
     warn,
     warn_of,
 )
@@ -28,10 +26,10 @@ from retold.errors import RetoldError
 if TYPE_CHECKING:
     from retold.evals.reading.results import Result
     from retold.evals.reading.saved import SavedEval
+    from retold.evals.running.grading import Checks
     from retold.evals.running.runner import Progress, Watcher
     from retold.index.filters import FilterOptions
     from retold.reports.document import Document
-    from retold.scoring.logs import Checks, Graded
 
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,6 +72,15 @@ def gate_options(command: F) -> F:
 
 cluster_option = click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler.")
 
+report_option = click.option(
+    "--report",
+    "reports",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a report: .md, .xml (JUnit), .html, .csv, .json or .jsonl.",
+)
+
 
 def format_of(output: Path, known: Iterable[str] = SUFFIXES.values()) -> str:
     endings = [suffix for suffix, name in SUFFIXES.items() if name in known]
@@ -96,10 +103,17 @@ def write_report(
 
         masker = Masker()
         emit(
-            json_report(saved, masker, origin) if origin else DATA_REPORTS[to](saved, masker),
+            json_report(saved, masker, origin) if to == "json" else DATA_REPORTS[to](saved, masker),
             output,
         )
         warn_of_secrets(masker.count)
+
+
+def _write_reports(
+    saved: "SavedEval", formats: dict[Path, str], origin: Path | None = None
+) -> None:
+    for path, to in formats.items():
+        write_report(saved, to, path, origin)
 
 
 def write_document(document: "Document", to: Any, output: Path | None) -> None:
@@ -182,7 +196,8 @@ def watching() -> Iterator["Watcher"]:
     try:
         yield watch
     finally:
-        click.echo("\r\x1b[K" * live, nl=False, err=True)
+        if live:
+            click.echo("\r\x1b[K", nl=False, err=True)
 
 
 def _progress_line(state: "Progress", seconds: float, live: bool) -> str:
@@ -195,7 +210,7 @@ def _progress_line(state: "Progress", seconds: float, live: bool) -> str:
     parts = [
         f"{done:,}/{state.planned:,} cases",
         *(f"{count:,} {name}" for name, count in figures.items() if count),
-        *[dollars(state.cost_usd)] * bool(state.cost_usd),
+        *([dollars(state.cost_usd)] if state.cost_usd else []),
         duration(1000 * seconds),
     ]
     bar = ("━" * (20 * done // state.planned)).ljust(20, "┄")
@@ -273,14 +288,7 @@ def _axes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) ->
 )
 @ignore_option
 @cluster_option
-@click.option(
-    "--report",
-    "reports",
-    multiple=True,
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write a report: .md, .xml (JUnit), .html, .csv, .json or .jsonl.",
-)
+@report_option
 @click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
 def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     """Run every Eval in a Python file, and give a verdict.
@@ -307,8 +315,7 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
     except KeyboardInterrupt:
         warn_of([f"stopped. To go on, add: --resume -o {folder}" for folder in folders])
         raise
-    for path, to in formats.items():
-        write_report(saved, to, path)
+    _write_reports(saved, formats)
     summary = saved.summary
     if saved.manifest.stopped:
         warn(saved.manifest.stopped)
@@ -336,15 +343,16 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
 class ScoreCommand(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         from retold import scorers
+        from retold.scoring.checks import installed
 
         with formatter.section("Scorers"):
-            formatter.write_text(", ".join(scorers.__all__))
+            formatter.write_text(", ".join([*scorers.__all__, *sorted(installed())]))
 
 
 @click.command(cls=ScoreCommand)
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
 @click.option(
-    "-c", "--check", "expressions", multiple=True, metavar="EXPR", help="A built-in scorer."
+    "-c", "--check", "expressions", multiple=True, metavar="EXPR", help="A scorer from those below."
 )
 @click.option(
     "--checks",
@@ -357,7 +365,8 @@ class ScoreCommand(click.Command):
 @filter_options
 @cluster_option
 @gate_options
-@click.option("-o", "--output", metavar="DIR", help="Keep a regraded eval here.")
+@click.option("-o", "--output", metavar="DIR", help="Keep the result here, as a saved eval.")
+@report_option
 @click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
 def score(
     paths: tuple[str, ...],
@@ -366,6 +375,7 @@ def score(
     filters: "FilterOptions",
     cluster: str | None,
     output: str | None,
+    reports: tuple[Path, ...],
     as_json: bool,
     **gate: float | None,
 ) -> None:
@@ -377,37 +387,41 @@ def score(
     Examples:
       retold score run.jsonl --check 'tool_called("lookup")'
       retold score logs/ --check 'never(kind="shell", matches="rm -rf")'
+      retold score logs/ --check 'succeeded()' --min-pass 90% --report week.html
       retold score results -o regraded
     """
-    from retold.scoring.logs import Checks
+    from retold.evals.running.grading import Checks
 
-    checks = Checks(expressions, files)
+    checks, formats = Checks(expressions, files), {path: format_of(path) for path in reports}
     limits = {name: value for name, value in gate.items() if value is not None}
-    if saved := saved_among(paths):
-        if filters:
-            raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
-        _regrade(saved, checks, limits, cluster, output, as_json)
-    elif limits or output:
-        raise RetoldError("--min-pass, --max-na and -o are for a saved eval")
-    elif checks == Checks():
-        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+    folder = Path(output).expanduser() if output else None
+    if not (saved := saved_among(paths)):
+        graded = _grade_logs(paths, filters, checks, limits, folder, cluster)
+        _write_reports(graded, formats)
+        _conclude_logs(graded, paths, as_json)
+    elif filters:
+        raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
     else:
-        _score_logs(paths, filters, checks, cluster, as_json)
+        with _regraded(saved, checks, limits, folder, cluster) as graded:
+            origin = None if folder else saved.folder
+            _write_reports(graded, formats, origin)
+            with exiting(STATUSES[graded.summary.verdict]):
+                write_report(graded, "json" if as_json else "text", origin=origin)
 
 
-def _regrade(
+@contextmanager
+def _regraded(
     saved: "SavedEval",
     checks: "Checks",
     limits: dict[str, float],
+    folder: Path | None,
     cluster: str | None,
-    output: str | None,
-    as_json: bool,
-) -> None:
+) -> Iterator["SavedEval"]:
     from tempfile import TemporaryDirectory
 
     from msgspec.structs import replace
 
-    from retold.evals.running.regrade import own_checks, regrade
+    from retold.evals.running.grading import own_checks, regrade
 
     if not checks.expressions and not checks.files:
         checks = own_checks(saved)
@@ -415,99 +429,47 @@ def _regrade(
     gate = replace(saved.manifest.gate, **limits)
     with TemporaryDirectory() as scratch:
         with watching() as watch:
-            new = regrade(saved, checks, Path(output or scratch), gate, cluster, watch)
-        with exiting(STATUSES[new.summary.verdict]):
-            origin = None if output else saved.folder
-            write_report(new, "json" if as_json else "text", origin=origin)
+            graded = regrade(saved, checks, folder or Path(scratch), gate, cluster, watch)
+        yield graded
 
 
-def _score_logs(
+def _grade_logs(
     paths: tuple[str, ...],
     filters: "FilterOptions",
     checks: "Checks",
+    limits: dict[str, float],
+    folder: Path | None,
     cluster: str | None,
-    as_json: bool,
-) -> None:
-    from retold.scoring.logs import grade_files, scorers_of
-    from retold.scoring.score import label_of
+) -> "SavedEval":
+    from retold.evals.reading.results import Gate
+    from retold.evals.running.grading import grade_logs
 
-    labels = [label_of(scorer) for scorer in scorers_of(checks)]
-    found = files_of(paths, filters)
-    if cluster:
-        from retold.evals.running.cluster import grade_files_on
+    if not checks.expressions and not checks.files:
+        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+    with watching() as watch:
+        return grade_logs(files_of(paths, filters), checks, Gate(**limits), folder, cluster, watch)
 
-        graded = grade_files_on(cluster, found, checks)
-    else:
-        graded = grade_files(found, checks)
-    results = sorted(progress(graded, len(found), "Scoring"), key=lambda r: r.path)
-    errors = [result.error for result in results if result.error]
-    named = [
-        result.error for result in results if result.error and Path(result.path) in map(Path, paths)
-    ]
-    if len(errors) == len(results):
-        raise RetoldError(
-            errors[0]
-            if len(errors) == 1
-            else f"none of {len(errors):,} files can be read; {errors[0]}"
-        )
 
-    counts = Counter[str](result.verdict for result in results)
-    summary = {verdict: counts[verdict] for verdict in ("passed", "failed", "na", "skipped")}
+def _conclude_logs(graded: "SavedEval", paths: tuple[str, ...], as_json: bool) -> None:
+    logs = [(result, result.log) for result in graded.results() if result.log]
+    unread = {log.path: result.error for result, log in logs if log.session is None}
+    if len(errors := list(unread.values())) == len(logs):
+        several = f"none of {len(errors):,} files can be read; " if len(errors) > 1 else ""
+        raise RetoldError(f"{several}{errors[0]}")
     warn_of(errors)
     warn_of(
-        [
-            f"{result.path}: {result.problems:,} problem(s) in the log"
-            for result in results
-            if result.problems
-        ]
+        [f"{log.path}: {log.problems:,} problem(s) in the log" for _, log in logs if log.problems]
     )
-    with exiting(
-        FAILED if counts["failed"] else BAD_INPUT if named else INCONCLUSIVE if counts["na"] else 0
-    ):
+    summary = graded.summary
+    is_named = not {*map(Path, paths)}.isdisjoint(map(Path, unread))
+    status = STATUSES[summary.verdict]
+    with exiting(BAD_INPUT if is_named and status != FAILED else status):
         if as_json:
-            print_json({"summary": summary, "checks": labels, "cases": list(map(_case, results))})
+            from retold.reports.data import logs_json
+
+            print_json(logs_json(graded))
         else:
-            _print(results, labels)
-            shown = {name: count for name, count in summary.items() if count or name == "failed"}
-            print(", ".join(f"{n:,} {name.replace('na', 'n/a')}" for name, n in shown.items()))
-
-
-def _case(result: "Graded") -> dict[str, object]:
-    return {
-        "path": result.path,
-        "session": result.session,
-        "verdict": result.verdict,
-        "passed": result.verdict == "passed",
-        "scores": [score.to_document() for score in result.scores],
-        "problems": result.problems,
-        "error": result.error,
-    }
-
-
-def _print(results: list["Graded"], labels: list[str]) -> None:
-    """For one session, every score. For many, each score that did not pass, then the counts."""
-    from retold.reports.document import Badge, Cell, Document, Section, Table, figures
-    from retold.scoring.score import verdict
-
-    graded = [result for result in results if result.scores]
-    one = len(graded) == 1
-    rows: list[list[Cell]] = [
-        [Badge(verdict([s])), "" if one else result.session or result.path, label, s.reason]
-        for result in graded
-        for label, s in zip(labels, result.scores, strict=True)
-        if one or not s.passed
-    ]
-    tallies = [Counter[str](verdict([r.scores[at]]) for r in graded) for at in range(len(labels))]
-    counts = [
-        [label, *(f"{t[v]:,}" for v in ("passed", "failed", "na"))]
-        for label, t in zip(labels, tallies, strict=True)
-    ]
-    tables = [
-        Table(["", "Session", "Check", "Reason"], rows),
-        Table(["Check", *figures("Passed", "Failed", "N/A")], [] if one else counts),
-    ]
-    print_document(Document("Scores", [Section("", [t]) for t in tables], verbatim=True))
-    print()
+            write_report(graded, "text")
 
 
 @click.command()

@@ -15,9 +15,6 @@ from retold.session.fold import fold
 
 
 def exported_case(saved: SavedEval, result: Result, to: str, options: Options) -> Exported:
-    if to == "transcript" and options == Options():
-        # A subject may have set fields that no session would give.
-        return Exported(f"{saved.transcript(result.case).to_json()}\n".encode(), [])
     session = saved.session(result.case)
     if to == "atif" and result.verdict != "na":
         session = fold([*session.events, _with_reward(session.meta, result)])
@@ -43,4 +40,4 @@ def file_names(results: list[Result], to: str) -> Iterator[str]:
         stem = re.sub(r"[^A-Za-z0-9@=-]+", "_", result.case.key)[:150]
         seen[stem.lower()] += 1
         count = seen[stem.lower()]
-        yield f"{stem}{f'~{count}' * (count > 1)}{TARGETS[to].suffix}"
+        yield f"{stem}{f'~{count}' if count > 1 else ''}{TARGETS[to].suffix}"

@@ -126,8 +126,11 @@ class _Cut:
             case e.Exchanged():
                 # A request repeats the conversation before it, and may come before its own run.
                 yield from [event] if self.is_all else ()
-            case e.Totalled() if event.subagent is None:
-                is_the_runs = len(self.runs) == 1 and self.runs[0].totals is event.totals
+            case e.Totalled() | e.Stated() if event.subagent is None:
+                run = self.runs[0]
+                is_the_runs = len(self.runs) == 1 and (
+                    run.totals is event.totals if type(event) is e.Totalled else run.stated is event
+                )
                 yield from (
                     [event] if is_the_runs or len(self.runs) == len(self.session.runs) else ()
                 )

@@ -144,6 +144,8 @@ def without_copies(event: e.Event) -> e.Event:
     match event:
         case e.Problem():
             return replace(event, record=None)
+        case e.Stated():
+            return replace(event, metadata={}, debug=[])
         case e.Header():
             extra = _understood(event.session.extra, "risky_sends", "git_branch")
             return replace(event, session=replace(event.session, extra=extra))

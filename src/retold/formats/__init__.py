@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -28,9 +27,6 @@ from retold.model.blocks import ToolCall
 from retold.model.events import Event, Responded, RunEnded, Said
 from retold.model.tools import Kind
 from retold.session.session import Session
-
-if TYPE_CHECKING:
-    from retold.model.transcript import Transcript
 
 __all__ = [
     "Bookmark",
@@ -60,17 +56,6 @@ def read(path: str | os.PathLike[str]) -> Session:
     Where a file holds several, one is named as `state.db/<id>`.
     """
     return _session(*_opened(Path(path).expanduser()))
-
-
-def read_transcript(path: Path) -> tuple["Transcript", Session]:
-    """What to score in a file: a saved transcript as it stands, and else its session's."""
-    source, format = _opened(path)
-    session = _session(source, format)
-    if format.name != "transcript":
-        return session.transcript(), session
-    from retold.formats.interchange.transcript import transcript
-
-    return transcript(source), session
 
 
 class Bookmark:

@@ -60,6 +60,8 @@ class ToolCall(Value, frozen=True, tag="tool_call"):
     server: bool = False
     """The provider ran it, and its result is in an assistant message."""
     extra: Json | None = None
+    name_only: bool = False
+    """Its source says that the tool was called, and not with what."""
 
     @property
     def input(self) -> Any:

@@ -221,6 +221,24 @@ class Totalled(BaseEvent, frozen=True, tag="totals"):
     totals: Totals
 
 
+class Stated(BaseEvent, frozen=True, tag="stated"):
+    """What a transcript says of the session that its messages cannot. A later one replaces it."""
+
+    more_turns: int = 0
+    """Beyond those that its messages show. It is negative where they show more."""
+    more_calls: int = 0
+    """Beyond those that are named."""
+    calls: list[str] | None = None
+    """The tools that it says were called, in order, if its messages say otherwise."""
+    more_steps: int | None = 0
+    """None if it told of no steps: its messages only stand for an answer and the names of tools."""
+    first_token_ms: int | None = None
+    output: list[Json] = []
+    metadata: Json = {}
+    debug: list[Any] = []
+    """A transcript's `events`, which are never scored."""
+
+
 class Exchanged(BaseEvent, frozen=True, tag="exchange"):
     """The provider's bytes for one attempt, kept for playback. The fold never looks inside."""
 
@@ -279,4 +297,5 @@ Event = (
     | Exchanged
     | Problem
     | Gap
+    | Stated
 )

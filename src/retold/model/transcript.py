@@ -12,7 +12,6 @@ import msgspec
 
 from retold.errors import Unreadable
 from retold.model import atif
-from retold.model import atif as atif_reading
 from retold.model.episode import Count
 from retold.model.events import ErrorKind, Gap
 from retold.model.history import REASONS
@@ -20,6 +19,8 @@ from retold.model.value import Json, Value
 
 
 class PartSource(Value, frozen=True):
+    """Where a part's bytes are."""
+
     uri: str | None = None
     data: str | None = None
     """Base64."""
@@ -36,26 +37,36 @@ class BasePart(Value, frozen=True, tag_field="kind"):
 
 
 class TextPart(BasePart, frozen=True, tag="text"):
+    """Text in an output or an attachment."""
+
     text: str
 
 
 class ImagePart(BasePart, frozen=True, tag="image"):
+    """An image in an output or an attachment."""
+
     media_type: str
     source: PartSource
 
 
 class AudioPart(BasePart, frozen=True, tag="audio"):
+    """Sound in an output or an attachment."""
+
     media_type: str
     source: PartSource
 
 
 class FilePart(BasePart, frozen=True, tag="file"):
+    """A file in an output or an attachment."""
+
     media_type: str
     source: PartSource
     name: str = ""
 
 
 class JsonPart(BasePart, frozen=True, tag="json"):
+    """A JSON value in an output or an attachment."""
+
     json: Any
 
 
@@ -77,11 +88,15 @@ class FlatUsage(Value, frozen=True):
 
 
 class Timing(Value, frozen=True):
+    """How long a run took. A duration of zero may be unreported: see `Transcript.reports`."""
+
     duration_ms: Count = 0
     time_to_first_token_ms: Count | None = None
 
 
 class Invocation(NamedTuple):
+    """A tool call with its arguments and result, where those are known."""
+
     name: str
     arguments: Any = None
     result: str | None = None
@@ -92,7 +107,9 @@ _NO_USAGE = FlatUsage()
 _NO_TIMING = Timing()
 
 
-class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
+class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True, dict=True):
+    """A run as a scorer sees it. `retold.session_of` gives the session behind it."""
+
     final_response: str = ""
     iterations: Count = 0
     tool_calls_count: Count = 0
@@ -138,7 +155,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
     @classmethod
     def from_trajectory(cls, trajectory: atif.Trajectory | Json) -> Self:
         if not isinstance(trajectory, atif.Trajectory):
-            trajectory, _ = atif_reading.read(trajectory)
+            trajectory, _ = atif.read(trajectory)
         return cls(trajectory=trajectory)
 
     @classmethod
@@ -146,7 +163,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         try:
             fields = document if isinstance(document, dict) else msgspec.json.decode(document)
             if isinstance(fields, dict) and isinstance(fields.get("trajectory"), dict):
-                fields = fields | {"trajectory": atif_reading.parse(fields["trajectory"])[0]}
+                fields = fields | {"trajectory": atif.parse(fields["trajectory"])[0]}
             return msgspec.convert(fields, cls)
         except msgspec.DecodeError as error:
             raise Unreadable(f"not a transcript: {error}") from None
@@ -176,7 +193,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
     def project_trajectory(self) -> Self:
         """Fill each flat field that is still at its default. Copied steps are not counted."""
         if isinstance(self.trajectory, dict):
-            self.trajectory, _ = atif_reading.parse(self.trajectory)
+            self.trajectory, _ = atif.parse(self.trajectory)
         if self.trajectory is not None:
             steps = [step for step in self.trajectory.steps if not step.is_copied_context]
             turns = [step for step in steps if step.source == "agent"]
@@ -198,12 +215,17 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         return [
             Invocation(
                 call.function_name,
-                call.arguments,
+                None if atif.marker(call.extra).get("name_only") else call.arguments,
                 "\n".join(atif.text_of(r.content) for r in results) if results else None,
             )
             for step, call, results in atif.joined_calls(self.trajectory.steps)
             if not step.is_copied_context
         ]
+
+    def step_count(self) -> int:
+        """Of any source, without the copied ones."""
+        steps = self.trajectory.steps if self.trajectory else ()
+        return sum(not step.is_copied_context for step in steps)
 
     def reports(self, figure: str) -> bool:
         """Whether `input_tokens`, `output_tokens`, `cost_usd` or `duration_ms` is known.
@@ -211,7 +233,7 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
         A trajectory made by retold names what is not, so its zeros are true zeros.
         """
         value = getattr(self.timing if figure == "duration_ms" else self.usage, figure)
-        noted = atif.marker(self.trajectory.extra) if self.trajectory else {}
+        noted = self._marker
         if figure == "cost_usd" and noted.get("unpriced") and self._cost_is_projected():
             return False
         if figure == "duration_ms":
@@ -230,23 +252,24 @@ class Transcript(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
             if self.trajectory
             else []
         )
-        if (unnamed := self.tool_calls_count - len(self.tool_calls)) > 0:
+        unnamed = self.tool_calls_count - len(self.tool_calls)
+        if unnamed > 0 and not any("calls" in gap.hides for gap in found):
             found.append(Gap(f"{unnamed} of its calls are counted but not named", ("calls",)))
         return found
 
-    def noted(self, key: str) -> Any:
-        """What retold put beside the trajectory's steps, or None."""
-        return atif.marker(self.trajectory.extra).get(key) if self.trajectory else None
+    @property
+    def _marker(self) -> Json:
+        return atif.marker(self.trajectory.extra) if self.trajectory else {}
 
     @property
     def pending(self) -> bool:
         """Its last run has not ended."""
-        return self.error is None and self.noted("status") == "pending"
+        return self.error is None and self._marker.get("status") == "pending"
 
     @property
     def reason(self) -> str | None:
         """The refusal, safety block or limit that cut its last run short, in words."""
-        return REASONS.get(str(self.noted("stop_cause")))
+        return REASONS.get(str(self._marker.get("stop_cause")))
 
     def succeeded(self) -> bool:
         """Its last run completed, and nothing cut it short."""

@@ -163,9 +163,7 @@ def junit_report(saved: "SavedEval", masker: Masker) -> Iterator[bytes]:
         seconds = None if r.duration_ms is None else r.duration_ms / 1000
         text = tag("testcase", classname=r.case.variant.label, name=r.case.key, time=seconds)
         if r.verdict in kinds:
-            text += remark(
-                kinds[r.verdict], f"{r.reason}\n{show_command(saved.folder, r.case.key)}"
-            )
+            text += remark(kinds[r.verdict], f"{r.reason}\n{_see(saved, r)}")
         yield f"{text}</testcase>\n".encode()
     for title, reason in whole.items():
         text = tag("testcase", classname=name, name=title) + remark(kinds["na"], reason)
@@ -179,3 +177,34 @@ DATA_REPORTS: dict[str, Callable[["SavedEval", Masker], Iterator[bytes]]] = {
     "csv": csv_report,
     "junit": junit_report,
 }
+
+
+def logs_json(saved: "SavedEval") -> Json:
+    """For `score` on logs, where a case goes by its path and its session."""
+    summary = saved.summary
+    cases = [
+        {
+            "path": result.log.path,
+            "session": result.log.session,
+            "verdict": result.verdict,
+            "passed": result.verdict == "passed",
+            "scores": [score.to_document() for score in result.scores],
+            "problems": result.log.problems,
+            "error": result.error,
+        }
+        for result in saved.results()
+        if result.log
+    ]
+    return {
+        "summary": {name: getattr(summary, name) for name in ("passed", "failed", "na", "skipped")},
+        "verdict": summary.verdict,
+        "judge_spend": summary.judge_spend,
+        "checks": saved.manifest.evals[0].checks,
+        "cases": cases,
+    }
+
+
+def _see(saved: "SavedEval", result: "Result") -> str:
+    return (
+        show_command(result.log.path) if result.log else show_command(saved.folder, result.case.key)
+    )

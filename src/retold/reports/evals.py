@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from heapq import nsmallest
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,8 @@ def eval_report(saved: SavedEval, origin: Path | None = None) -> Document:
     variants, finished = summary.variants, saved.planned - summary.not_run
     others = summary.failed + summary.na - summary.not_run
     listed = _not_passed(saved) if others else []
-    example = next(iter(listed or saved.results()), None)
+    ran = (result for result in saved.results() if result.verdict != "skipped")
+    example = next(chain(listed, ran, saved.results()), None)
     cases: list[Element] = [_cases(listed)]
     if unlisted := others - len(listed):
         cases.append(Note(f"{unlisted:,} more did not pass; `retold report --to csv` lists all."))
@@ -61,15 +63,18 @@ def eval_report(saved: SavedEval, origin: Path | None = None) -> Document:
         Section("Checks", [_checks(variants)]),
         Section("Metrics", [_metrics(variants)]),
     ]
-    if saved.planned == 1 and example and example.scores:
+    of_logs = saved.manifest.of_logs
+    if saved.planned - (summary.skipped if of_logs else 0) == 1 and example and example.scores:
         # One case has no rates to speak of, and room for every score.
         sections, cases = [], _grade(saved, example)
-    notes = list(_notes(summary))
+    notes = list(_notes(summary, of_logs))
     if saved.problems:
         notes.append(
             Bullets("Damage in the saved eval", words.problems(saved.problems), folded=True)
         )
-    if example:
+    if example and example.log:
+        notes.append(Hint("See a session", [words.show_command(example.log.path)]))
+    elif example:
         notes.append(_see(origin or saved.folder, example.case.key))
     return Document(
         ", ".join(dict.fromkeys(v.variant.eval for v in variants)) or "Eval",
@@ -155,9 +160,9 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _notes(summary: Summary) -> Iterator[Element]:
+def _notes(summary: Summary, of_logs: bool) -> Iterator[Element]:
     for v in summary.variants:
-        if v.skipped:
+        if v.skipped and not of_logs:
             yield Note(f"Skipped {v.variant.label}: {v.skip_reason}.")
         if v.flaky:
             yield Bullets(
@@ -173,13 +178,17 @@ def _notes(summary: Summary) -> Iterator[Element]:
         yield Note(f"{again} had to be made again. All cost counts.")
     if summary.not_run:
         yield Note(f"{summary.not_run:,} not run; `retold eval --resume` runs them.")
-    for who, spend in ("Subject", summary.spend), ("Judges", summary.judge_spend):
+    subject = "Sessions" if of_logs else "Subject"
+    for who, spend in (subject, summary.spend), ("Judges", summary.judge_spend):
         if spend.reported or spend.cost_usd is not None:
             yield Note(f"{who}: {words.tokens(spend)}; {words.cost(spend)}.")
 
 
 def _not_passed(saved: SavedEval) -> list[Result]:
     """The first of them, with only a few for each reason, so that one fault hides no other."""
+    if saved.manifest.of_logs:
+        # They may not be saved, so no other report could list the rest.
+        return [result for result in saved.results() if result.verdict in ("failed", "na")]
     found: dict[str, list[Result]] = {"failed": [], "na": []}
     for result in saved.results():
         if (kept := found.get(result.verdict)) is not None and len(kept) < LISTED:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from retold.formats.interchange.transcript import session_of
+from retold.model.events import Stated
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.scoring.score import Judge, Score, builtin
@@ -31,7 +33,7 @@ def _spend_within(what: str, limit: float, figure: Figure) -> Judge:
 
     def judge(sample: Sample, t: Transcript) -> Score:
         score = within(sample, t)
-        if score.verified and t.noted("lower_bound"):
+        if score.verified and session_of(t).spend().lower_bound:
             return replace(score, reason=f"{score.reason} (the log gives only a lower bound)")
         return score
 
@@ -57,7 +59,8 @@ def steps_within(max: int) -> Judge:
     """At most this many steps of any source in the trajectory. Copied ones do not count."""
 
     def count(t: Transcript) -> int | None:
-        return t.trajectory and sum(not step.is_copied_context for step in t.trajectory.steps)  # type: ignore[return-value]
+        more = (session_of(t).stated or Stated()).more_steps
+        return None if more is None else t.step_count() + more
 
     return _within("steps", max, count, summed=True)
 
@@ -98,7 +101,8 @@ def cost_within(max_usd: float) -> Judge:
 
     def judge(sample: Sample, t: Transcript) -> Score:
         score = within(sample, t)
-        if not score.verified and (models := t.noted("unpriced")):
+        unpriced = () if score.verified else session_of(t).spend().unpriced
+        if models := [model for model in unpriced if model != "unknown"]:
             return Score.unverifiable(f"the cost is unreported: no price is known for {models}")
         return score
 
@@ -108,9 +112,11 @@ def cost_within(max_usd: float) -> Judge:
 @builtin
 def latency_within(max_ms: float) -> Judge:
     """The run took at most this long."""
-    return _within(
-        "duration in ms", max_ms, lambda t: t.timing.duration_ms or t.noted("duration_ms")
-    )
+
+    def duration(t: Transcript) -> int | None:
+        return t.timing.duration_ms or getattr(session_of(t), "duration_ms", None)
+
+    return _within("duration in ms", max_ms, duration)
 
 
 @builtin

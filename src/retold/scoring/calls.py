@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from retold.formats.interchange.transcript import session_of
 from retold.model.sample import Sample
 from retold.model.transcript import Invocation, Transcript
 from retold.scoring.score import Judge, Score, builtin, quoted
@@ -63,18 +64,20 @@ def _some_call(
     tool: str, expected: str, pick: Callable[[Invocation], Any], fits: Callable[[Any], bool]
 ) -> Judge:
     def judge(_: Sample, t: Transcript) -> Score:
-        if t.trajectory is None:
-            return Score.unverifiable(
-                f"expected {tool} with {expected}, but there is no trajectory"
-            )
         seen = []
         for number, call in enumerate(t.tool_invocations(), 1):
-            if call.name == tool:
+            if call.name == tool and (call.arguments, call.result) != (None, None):
                 if fits(value := pick(call)):
                     return Score(True, f"call {number} of {tool} had {expected}")
                 seen.append(
                     f"call {number} had {'none' if value is _MISSING else quoted(value, 80)}"
                 )
+        session = session_of(t)
+        stepless = session.stated is not None and session.stated.more_steps is None
+        if stepless or any(c.block.name_only and c.block.name == tool for c in session.calls()):
+            return Score.unverifiable(
+                f"expected {tool} with {expected}, but there is no trajectory"
+            )
         more = f", and {len(seen) - 3} more" if len(seen) > 3 else ""
         found = ", ".join(seen[:3]) or _used(t)
         return Score(False, f"expected {tool} with {expected}; {found}{more}", by_absence=True)

@@ -8,13 +8,19 @@ import sys
 import traceback
 import warnings
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from retold import scorers
 from retold.errors import RetoldError
-from retold.scoring.score import Check, Scorer
+from retold.model.sample import Sample
+from retold.model.transcript import Transcript
+from retold.scoring.score import Check, Score, Scorer, apply
 
 MAX_EXPRESSION = 10_000
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -22,7 +28,7 @@ _EXAMPLE = """such as 'tool_called("Bash")'"""
 
 
 def parse(expression: str) -> Scorer:
-    """The built-in scorer that an expression calls. It is parsed, and nothing in it is run."""
+    """The scorer that an expression calls. It is parsed, and never run as Python."""
     shown = expression if len(expression) < 200 else f"{expression[:200]}…"
     try:
         if len(expression) > MAX_EXPRESSION:
@@ -70,13 +76,51 @@ def _value(node: ast.expr) -> Any:
 def _builder(name: str, hint: str = "") -> Any:
     if name in scorers.__all__:
         return getattr(scorers, name)
-    if close := get_close_matches(name, scorers.__all__, 1, 0.7):
+    if name in installed():
+        return _Installed(name)
+    if close := get_close_matches(name, [*scorers.__all__, *installed()], 1, 0.7):
         raise ValueError(f"there is no scorer {name}; did you mean {close[0]}?")
     raise ValueError(f"there is no scorer {name}{hint}. `retold score --help` lists them")
 
 
-def load(path: Path) -> list[Scorer]:
-    return among(run_file(path), path)
+@cache
+def installed() -> dict[str, Any]:
+    """The entry points of other packages' scorers, by name. None takes a built-in's place."""
+    from importlib.metadata import entry_points
+
+    found = entry_points(group="retold.scorers")
+    return {point.name: point for point in found if point.name not in scorers.__all__}
+
+
+@dataclass(frozen=True)
+class _Installed:
+    """Its entry point is a scorer, or a function that builds one from the check's arguments."""
+
+    name: str
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Check:
+        point = installed()[self.name]
+        try:
+            found = point.load()
+            is_scorer = not (args or kwargs) and _is_scorer(found)
+            scorer = found if is_scorer else found(*args, **kwargs)
+        except (Exception, SystemExit) as error:
+            raise ValueError(f"{point.value} raised {type(error).__name__}: {error}") from None
+        if not callable(scorer):
+            raise ValueError(f"{point.value} gave {type(scorer).__name__}, not a scorer")
+
+        def judge(sample: Sample, transcript: Transcript) -> Score:
+            return replace(apply(scorer, sample, transcript), scorer=self.name)
+
+        return Check(self.name, judge, partial(self, *args, **kwargs))
+
+
+def may_wait(given: Any) -> bool:
+    """Whether any of these scorers may spend its time waiting: a judge, or one that is not ours."""
+    if isinstance(given, Check):
+        name = given.__name__
+        return name == "judge" or name not in scorers.__all__ or may_wait(given.arguments)
+    return any(map(may_wait, given)) if isinstance(given, list | tuple) else callable(given)
 
 
 def among(names: dict[str, Any], path: Path) -> list[Scorer]:
@@ -121,7 +165,10 @@ def run_file(path: Path) -> dict[str, Any]:
 
 
 def _is_own_scorer(value: Any, names: dict[str, Any]) -> bool:
-    if isinstance(value, Check):
-        return True
-    own = inspect.isfunction(value) and value.__module__ == names["__name__"]
-    return own and value.__code__.co_argcount - len(value.__defaults__ or ()) == 2
+    return _is_scorer(value) and (isinstance(value, Check) or value.__module__ == names["__name__"])
+
+
+def _is_scorer(value: Any) -> bool:
+    if not inspect.isfunction(value):
+        return isinstance(value, Check)
+    return value.__code__.co_argcount - len(value.__defaults__ or ()) == 2

@@ -2,9 +2,10 @@
 
 import inspect
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial, wraps
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import cache, partial, wraps
 from typing import Any, Literal, ParamSpec
 
 import msgspec
@@ -19,6 +20,8 @@ Verdict = Literal["passed", "failed", "na"]
 
 
 class Score(Value, frozen=True):
+    """What a scorer says of one run."""
+
     passed: bool = msgspec.field(name="pass")
     reason: str = ""
     value: float = -1.0
@@ -70,7 +73,8 @@ class Score(Value, frozen=True):
         return document | {"na": True} if self.na else document
 
 
-Scorer = Callable[[Sample, Transcript], Score | bool | float]
+Scorer = Callable[[Sample, Transcript], Score | bool | float | Awaitable[Score | bool | float]]
+"""A function that judges a run. It may be async."""
 
 
 def name_of(scorer: Scorer) -> str:
@@ -93,10 +97,38 @@ def on_evidence(score: Score, transcript: Transcript) -> Score:
 def apply(scorer: Scorer, sample: Sample, transcript: Transcript) -> Score:
     """Run one scorer. A fault in it says nothing about the agent, so that is N/A."""
     try:
-        score = on_evidence(_as_score(scorer(sample, transcript)), transcript)
+        score = on_evidence(_as_score(awaited(scorer(sample, transcript))), transcript)
     except (Exception, SystemExit) as error:
         score = Score.unmade(f"the scorer raised {type(error).__name__}: {error}")
     return score if score.scorer else replace(score, scorer=name_of(scorer))
+
+
+def awaited(value: Any) -> Any:
+    """What a user's function gave, whether it was async or not, and inside a running loop too."""
+    if type(value) is Score or type(value) is str or not inspect.isawaitable(value):
+        return value
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+    from contextvars import copy_context
+
+    idle = _idle_loops(os.getpid())
+    try:
+        loop = idle.pop()
+    except IndexError:
+        loop = asyncio.new_event_loop()
+    try:
+        if asyncio._get_running_loop() is None:
+            return loop.run_until_complete(value)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(copy_context().run, loop.run_until_complete, value).result()
+    finally:
+        idle.append(loop)
+
+
+@cache
+def _idle_loops(process: int) -> list[Any]:
+    """Kept for a process's life, since an async client is bound to the loop that first used it."""
+    return []
 
 
 def grade(
@@ -141,7 +173,7 @@ _TYPES: dict[Any, type | tuple[type, ...]] = {str: str, int: int, float: (int, f
 
 
 class Check:
-    """A built-in scorer. It pickles as the call that built it, so it can go to a worker."""
+    """A scorer built by name. It pickles as the call that built it, so it can go to a worker."""
 
     def __init__(self, name: str, judge: Judge, built_by: "partial[Check]") -> None:
         self.__name__, self._judge, self._built_by = name, judge, built_by
@@ -154,6 +186,10 @@ class Check:
     def label(self) -> str:
         named = (f"{key}={_shown(value)}" for key, value in self._built_by.keywords.items())
         return f"{self.__name__}({', '.join([*map(_shown, self._built_by.args), *named])})"
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self._built_by.args, *self._built_by.keywords.values()]
 
     def __repr__(self) -> str:
         return self.label

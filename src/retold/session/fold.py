@@ -203,6 +203,11 @@ class Folding:
         if self.run and len(self.session.runs) == 1:
             self.run.totals = event.totals
 
+    def on_stated(self, event: e.Stated) -> None:
+        self.session.stated = event
+        if self.run and len(self.session.runs) == 1:
+            self.run.stated = event
+
     def on_problem(self, event: e.Problem) -> None:
         if event.lost or event.kind == "unfinished":
             self._taint(UNKNOWN)
@@ -310,6 +315,9 @@ class Folding:
     def _start_run(self, id: str, event: e.Event) -> Run:
         if self.run:
             self.run.over = True
+            if stated := self.session.stated:
+                # These were true only of the runs so far.
+                self.session.stated = replace(stated, calls=None, output=[])
             if not self.session.meta.checkpointed:
                 self._checkpoint()
             if self.parent:
@@ -680,6 +688,7 @@ HANDLERS: dict[type, Callable[[Folding, Any], None]] = {
     e.Rewritten: Folding.on_rewrite,
     e.Tainted: Folding.on_taint,
     e.Totalled: Folding.on_totals,
+    e.Stated: Folding.on_stated,
     e.Exchanged: lambda thread, event: None,
     e.Gap: Folding.on_gap,
     e.Problem: Folding.on_problem,

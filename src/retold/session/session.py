@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from retold.errors import RetoldError
 from retold.model.config import Config
 from retold.model.episode import Episode, EpisodeUsage
-from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded
+from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded, Stated
 from retold.model.history import REASONS, Call, Datum, Message, Request, Rewrite, cause_of
 from retold.model.tools import CLEAN, Taint
 from retold.model.usage import Totals
@@ -54,6 +54,7 @@ class Stretch:
     rewrites: list[Rewrite] = field(default_factory=list)
     subagents: list["Session"] = field(default_factory=list)
     totals: Totals | None = None
+    stated: Stated | None = None
     gaps: list[Gap] = field(default_factory=list)
     """What may have happened in it unseen. Its subagents have their own."""
 

@@ -1,7 +1,7 @@
 """The trajectory of a session or run, and the Transcript that is projected from it.
 
-Steps hold the history that still stands, and are valid whatever the source was like. What a scorer
-needs beyond that goes under `extra.retold`, so that a saved transcript scores as the session does.
+Steps hold the history that still stands, and are valid whatever the source was like. What ATIF has
+no field for goes under `extra.retold`, so that an export reads back as a session that scores alike.
 """
 
 from collections import defaultdict
@@ -11,11 +11,13 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from retold.model import atif
 from retold.model import transcript as parts
 from retold.model.blocks import Block, Media, Reasoning, Text, ToolResult, text_of
 from retold.model.config import Config, ToolSpec
+from retold.model.events import Stated
 from retold.model.history import Call, Message, Request, Rewrite
 from retold.model.tools import infer
 from retold.model.transcript import Timing, Transcript
@@ -31,14 +33,10 @@ _TOKENS = ("input_tokens", "output_tokens")
 
 def transcript(span: Stretch) -> Transcript:
     runs = _runs(span)
-    result = Transcript(trajectory=(document := trajectory(span)))
-    first_token = runs[0].ms_until(runs[0].first_token_at) if runs else None
-    result.timing = Timing(atif.marker(document.extra)["duration_ms"] or 0, first_token)
-    for run in runs:
-        if run.end:
-            result.files |= run.end.files
-            for name, value in run.end.metrics.items():
-                result.record_metric(name, value)
+    result = Transcript(trajectory=trajectory(span))
+    vars(result)["stretch"] = span
+    result.timing = Timing(_duration_ms(span) or 0, _first_token_ms(span))
+    result.metrics, result.files = _products(runs)
     if runs and runs[-1].error is not None:
         result.error, result.error_kind = runs[-1].error, runs[-1].error_kind
     for answer in reversed(_standing(span)):
@@ -46,7 +44,30 @@ def transcript(span: Stretch) -> Transcript:
             if Media in map(type, answer.content):
                 result.output = [_part(b) for b in answer.content if isinstance(b, Text | Media)]
             break
+    if stated := span.stated:
+        result.iterations = max(0, result.iterations + stated.more_turns)
+        result.tool_calls = list(stated.calls or result.tool_calls)
+        result.tool_calls_count = max(0, len(result.tool_calls) + stated.more_calls)
+        result.output = msgspec.convert(stated.output, list[parts.OutputPart]) or result.output
+        result.metadata, result.events = dict(stated.metadata), list(stated.debug)
     return result
+
+
+def _products(runs: list[Run]) -> tuple[dict[str, float], dict[str, str]]:
+    """The metrics and the files of these runs."""
+    metrics: dict[str, float] = {}
+    files: dict[str, str] = {}
+    for run in runs:
+        if run.end:
+            metrics |= run.end.metrics
+            files |= run.end.files
+    return metrics and parts.finite(metrics), files
+
+
+def _first_token_ms(span: Stretch) -> int | None:
+    if span.stated and span.stated.first_token_ms is not None:
+        return span.stated.first_token_ms
+    return runs[0].ms_until(runs[0].first_token_at) if (runs := _runs(span)) else None
 
 
 def trajectory(span: Stretch) -> atif.Trajectory:
@@ -119,7 +140,7 @@ def _marker(span: Stretch, standing: list[Message], spent: Spend) -> Json:
         withdrawn = [tool_call(call) for turn in turns for call in turn.calls]
         noted["withdrawn_calls"] = msgspec.to_builtins(withdrawn)
     calls = list(span.calls())
-    if sends := _risky_sends(span, calls):
+    if sends := risky_sends(span, calls):
         noted["risky_sends"] = sends
     if emitting := {call.block.name for call in calls if call.emit}:
         noted["emit_tools"] = sorted(emitting)
@@ -131,6 +152,13 @@ def _marker(span: Stretch, standing: list[Message], spent: Spend) -> Json:
         noted["gaps"] = [{"reason": gap.reason, "hides": list(gap.hides)} for gap in span.gaps]
     if span.meta.extract:
         noted["extract"] = span.meta.extract
+    metrics, files = _products(runs)
+    if metrics or files:
+        noted |= {"metrics": metrics, "files": files}
+    if (first_token_ms := _first_token_ms(span)) is not None or span.stated:
+        stated = replace(span.stated or Stated(), first_token_ms=first_token_ms)
+        scored = replace(stated, metadata={}, debug=[], seq=0, time=None, run=None, subagent=None)
+        noted["stated"] = msgspec.to_builtins(scored)
     return noted | _ending(runs[-1]) if runs else noted
 
 
@@ -143,7 +171,7 @@ def _ending(run: Run) -> Json:
     return noted
 
 
-def _risky_sends(span: Stretch, calls: list[Call]) -> list[Json]:
+def risky_sends(span: Stretch, calls: list[Call]) -> list[Json]:
     """A trajectory that retold wrote has them already, from facts that its steps lack."""
     noted = (span.meta.extra or {}).get("atif", {}).get("risky_sends")
     if noted is None:
@@ -244,7 +272,9 @@ def steps(
 def tool_call(call: Call) -> atif.ToolCall:
     block = call.block
     made, noted = atif.ToolCall(block.id, block.name, block.arguments), Json()
-    if not isinstance(block.arguments, dict):
+    if block.name_only:
+        made.arguments, noted["name_only"] = {}, True
+    elif not isinstance(block.arguments, dict):
         # ATIF demands an object. The note lets a reader undo the wrapping.
         made.arguments, noted["wrapped"] = {"input": block.input}, True
     if call.profile.kind != _kind_by_name(block.name):

@@ -28,7 +28,7 @@ def assert_scores(
     lines = [f"{sum(score.passed for score in scores)} of {len(scores)} checks passed"]
     lines += [
         f"  {'n/a ' if score.na else 'pass' if score.passed else 'FAIL'}  {label_of(scorer)}"
-        + f": {score.reason}" * (not score.passed)
+        + ("" if score.passed else f": {score.reason}")
         for scorer, score in zip(scorers, scores, strict=True)
     ]
     raise AssertionError(Masker().text("\n".join([*lines, *_what_happened(transcript)])))
@@ -40,7 +40,9 @@ def _what_happened(transcript: Transcript) -> list[str]:
         f"  {number}. {call.name}({quoted(call.arguments)}) -> {quoted(call.result)}"
         for number, call in enumerate(calls[:_CALLS_SHOWN], 1)
     ]
-    lines += [f"  and {len(calls) - _CALLS_SHOWN} more"] * (len(calls) > _CALLS_SHOWN)
-    error = [f"Error ({transcript.error_kind}): {transcript.error}"] * (not transcript.succeeded())
-    answer = f"Answer: {quoted(transcript.final_response, 500)}"
-    return ["Tool calls:" if calls else "No tool was called.", *lines, answer, *error]
+    if len(calls) > _CALLS_SHOWN:
+        lines.append(f"  and {len(calls) - _CALLS_SHOWN} more")
+    lines.append(f"Answer: {quoted(transcript.final_response, 500)}")
+    if not transcript.succeeded():
+        lines.append(f"Error ({transcript.error_kind}): {transcript.error}")
+    return ["Tool calls:" if calls else "No tool was called.", *lines]

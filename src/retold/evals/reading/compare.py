@@ -58,6 +58,7 @@ class Half:
         self.samples: defaultdict[str, ByTrial] = defaultdict(dict)
         self.verdicts = Counter[CaseVerdict]()
         """By all of its own checks."""
+        self.left_out: set[str] = set()
 
     @property
     def skipped(self) -> bool:
@@ -72,6 +73,8 @@ class Half:
     def add(self, result: Result) -> None:
         self.verdicts[result.verdict] += 1
         said = result.verdict
+        if result.log and said == "skipped":
+            self.left_out.add(result.case.sample)
         if len(result.scores) == len(self.checks):
             scores = [result.scores[place] for place in self.places]
             if len(scores) < len(self.checks) and result.error is None:
@@ -91,8 +94,9 @@ class Half:
         )
 
     def sample_ids(self) -> dict[str, None]:
-        """In order. A sample that no case reached is among them."""
-        return dict.fromkeys([*self.saved.samples.get(self.variant.eval, ()), *self.samples])
+        """In order. A sample that no case reached is among them, but no skipped file."""
+        ids = [*self.saved.samples.get(self.variant.eval, ()), *self.samples]
+        return {id: None for id in ids if id not in self.left_out}
 
 
 class Pair:
@@ -246,6 +250,8 @@ class Trials(Value, frozen=True):
 
 
 class Flip(Value, frozen=True):
+    """A sample that got better or worse."""
+
     sample: str
     """As `eval/id`."""
     before: Trials
@@ -277,6 +283,8 @@ class Side(Value, frozen=True):
 
 
 class Comparison(Value, frozen=True):
+    """Whether the second eval is better than the first, and by what."""
+
     verdict: ComparisonVerdict
     reason: str | None
     """Why it is inconclusive."""

@@ -6,7 +6,8 @@ A later release may add a field with a default, and nothing else.
 from datetime import datetime
 from typing import Literal
 
-from retold.model.events import ErrorKind
+from retold.model.events import ErrorKind, Event
+from retold.model.transcript import Transcript
 from retold.model.value import Json, Value
 from retold.scoring.score import Score
 from retold.session.spend import Spend
@@ -54,6 +55,15 @@ class Case(Value, frozen=True):
         return f"{self.variant.eval}/{self.sample}{self.variant.suffix}{trial}"
 
 
+class ScoredLog(Value, frozen=True):
+    """Where a case came from that is a log, and had no subject."""
+
+    path: str
+    session: str | None = None
+    """Its id, if it could be read."""
+    problems: int = 0
+
+
 class Result(Value, frozen=True):
     """How a case was graded, with its figures as they stood at that time."""
 
@@ -76,6 +86,7 @@ class Result(Value, frozen=True):
     """It is N/A because the recording that it was played from does not fit it."""
     seen: bool = False
     """A request, a call or a returned transcript shows what the subject did."""
+    log: ScoredLog | None = None
 
     @property
     def reason(self) -> str:
@@ -93,7 +104,20 @@ class Result(Value, frozen=True):
         return (self.spend.cost_usd or 0.0) + (self.judge_spend.cost_usd or 0.0)
 
 
+class CaseRecord(Value, frozen=True):
+    """All that happened in one attempt at a case."""
+
+    events: list[Event] = []
+    """The log, as a recorder writes one. What the subject returned is in it."""
+    returned: Transcript | None = None
+    """Version 0.1.0 kept that here, beside the log."""
+    judged: list[Event] = []
+    """The log of the requests that its judges made."""
+
+
 class Gate(Value, frozen=True):
+    """What an eval must reach to pass."""
+
     min_pass: float = 1.0
     """The pass rate that each variant must reach."""
     max_na: float = 0
@@ -132,6 +156,8 @@ def digests_differ(old: str, new: str) -> bool:
 
 
 class Manifest(Value, frozen=True):
+    """A saved eval's plan."""
+
     format: Literal["retold-eval"]
     version: int
     created_at: datetime
@@ -141,3 +167,5 @@ class Manifest(Value, frozen=True):
     """The Python file that defined the evals."""
     stopped: str | None = None
     """Why its last run left cases unstarted, where it chose to."""
+    of_logs: bool = False
+    """Its cases are logs. Only their checks are judged, and one failure outranks any N/A."""

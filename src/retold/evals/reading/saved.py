@@ -11,24 +11,23 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError, Unreadable
 from retold.evals.reading.layout import CASES, MANIFEST, SAMPLES, folder_of
-from retold.evals.reading.record import CaseRecord, session_of, transcript_of
-from retold.evals.reading.results import VERSION, Case, Manifest, Result
+from retold.evals.reading.results import VERSION, Case, CaseRecord, Manifest, Result
 from retold.evals.reading.summary import Summary, summarise
+from retold.formats.interchange.transcript import absorb
 from retold.formats.source import Source
-from retold.model.events import Problem
+from retold.model.events import Meta, Problem, RunEnded, header
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Value
-
-if TYPE_CHECKING:
-    from retold.session.session import Session
+from retold.session.fold import Fold, fold
+from retold.session.session import Session
 
 MAX_CASES = 10_000_000
 
@@ -128,10 +127,12 @@ class SavedEval:
 
     def transcript(self, case: Case) -> Transcript:
         """As its scorers saw it."""
-        return transcript_of(self.record(case))
+        return self.session(case).transcript()
 
-    def session(self, case: Case) -> "Session":
-        return session_of(self.record(case), case, self.sample(case))
+    def session(self, case: Case) -> Session:
+        """What was scored, and what every view and export of the case is made from."""
+        record = self.record(case)
+        return session_in(record, case, self.sample(case).prompt if record.returned else None)
 
     def checks(self, case: Case) -> list[str]:
         """The labels that go with its result's scores."""
@@ -180,6 +181,24 @@ class SavedEval:
         return found
 
 
+def session_in(record: CaseRecord, case: Case, prompt: str | None = None) -> Session:
+    """A transcript that 0.1.0 kept beside the log goes into it now, as a subject's does."""
+    events = list(record.events) or [header(Meta(case.key))]
+    if record.returned is None:
+        return fold(events)
+    ends = [event for event in events if type(event) is RunEnded and not event.subagent]
+    end, folding = ends[-1] if ends else RunEnded("completed"), Fold()
+    for event in events:
+        if event is not end:
+            folding.feed(event)
+    told = absorb(record.returned, folding.session, folding.feed, prompt, end.time)
+    metrics, files = end.metrics | told.metrics, end.files | told.files
+    cause = told.stop_cause or end.stop_cause
+    outcome = told if told.status else end
+    folding.feed(replace(outcome, time=end.time, stop_cause=cause, metrics=metrics, files=files))
+    return folding.session
+
+
 def _line_at(file: IO[bytes], offset: int) -> CaseLine:
     file.seek(offset)
     return decode_line(file.readline())
@@ -190,7 +209,7 @@ def _after(earlier: Result, result: Result) -> Result:
         result,
         spend=earlier.spend + result.spend,
         judge_spend=earlier.judge_spend + result.judge_spend,
-        attempts=result.attempts + earlier.attempts * (earlier.verdict != "skipped"),
+        attempts=result.attempts + (0 if earlier.verdict == "skipped" else earlier.attempts),
     )
 
 

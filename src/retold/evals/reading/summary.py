@@ -15,6 +15,8 @@ GateVerdict = Literal["passed", "failed", "inconclusive"]
 
 
 class Figures(Value, frozen=True):
+    """How one figure is spread over the scored cases."""
+
     count: int
     mean: float
     min: float
@@ -24,6 +26,8 @@ class Figures(Value, frozen=True):
 
 
 class CheckCount(Value, frozen=True):
+    """How many cases one check passed, failed and could not judge."""
+
     check: str
     passed: int
     failed: int
@@ -31,6 +35,8 @@ class CheckCount(Value, frozen=True):
 
 
 class Counts(Value, frozen=True, omit_defaults=False):
+    """How many cases had each verdict, and what they spent."""
+
     passed: int
     failed: int
     na: int
@@ -49,6 +55,8 @@ class Counts(Value, frozen=True, omit_defaults=False):
 
 
 class VariantSummary(Counts, frozen=True):
+    """The rates of one variant."""
+
     variant: Variant
     samples: int
     """Those with a scored trial. The interval rests on this number."""
@@ -69,6 +77,8 @@ class VariantSummary(Counts, frozen=True):
 
 
 class Summary(Counts, frozen=True):
+    """The verdict on a whole eval, and the counts behind it."""
+
     verdict: GateVerdict
     reason: str
     """Why the gate gave this verdict."""
@@ -87,7 +97,7 @@ def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
     passed, failed, na, skipped, not_run, retries = (
         sum(getattr(variant, name) for variant in variants) for name in Counts.__struct_fields__[:6]
     )
-    verdict, reason = _verdict(variants, gate, na, passed + failed)
+    verdict, reason = _verdict(variants, manifest, na, passed + failed)
     if unseen := _unseen(list(tallies.values())):
         gated = f"; also, {reason}" if verdict != "passed" else ""
         verdict, reason = "inconclusive", unseen + gated
@@ -110,8 +120,9 @@ def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
 
 
 def _verdict(
-    variants: list[VariantSummary], gate: Gate, na: int, scored: int
+    variants: list[VariantSummary], manifest: Manifest, na: int, scored: int
 ) -> tuple[GateVerdict, str]:
+    gate = manifest.gate
     needed = f"{gate.min_pass * 100:g}%"
     excused = na <= (gate.max_na if gate.max_na >= 1 else gate.max_na * (na + scored) + 1e-9)
     below = [
@@ -119,7 +130,7 @@ def _verdict(
         for v in variants
         if v.scored and not _reaches(v, 0 if excused else v.na, gate)
     ]
-    if not excused:
+    if not excused and not (below and manifest.of_logs):
         counted = f"{na:,} of {na + scored:,} cases are N/A"
         if below:
             return "inconclusive", f"{counted}, and it would fail in any case: {below[0]}"

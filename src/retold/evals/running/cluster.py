@@ -4,27 +4,18 @@ Dask runs a lost batch again elsewhere. Each batch retries and backs off by itse
 """
 
 import math
-import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from msgspec.structs import replace
 
 from retold.errors import RetoldError
 from retold.evals.running.job import CaseOutcome, Job, Task
-from retold.evals.running.packing import pack, pack_job, unpack, unpack_job
+from retold.evals.running.packing import pack_job, unpack_job
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Limits
-from retold.formats import parts_of
-from retold.formats.source import printable_path
-from retold.home import write_private
-from retold.scoring.logs import Checks, Graded, grade_file, scorers_of
 
 if TYPE_CHECKING:
     from retold.evals.running.runner import Engine
@@ -110,47 +101,3 @@ def threads_of(client: Any) -> int:
 
 def _run_batch(packed: bytes, limits: Limits, tasks: list[Task]) -> list[CaseOutcome]:
     return [outcome for some in run_tasks(unpack_job(packed), limits, tasks) for outcome in some]
-
-
-def grade_files_on(address: str, paths: Sequence[Path], given: Checks) -> Iterator[Graded]:
-    """Each log is sent with its subagents' files, so the cluster needs none of our disk."""
-    scorers = scorers_of(given)
-    grade_batch = partial(_grade_batch, pack(scorers, partial(scorers_of, given)))
-    named = {printable_path(path): path for path in paths}
-    with connected(address) as client:
-        for batch in in_batches(client, grade_batch, map(_log, paths), threads_of(client), (1, 50)):
-            for graded in batch:
-                # What the copy lacked may be here, as the log that a fork goes on from is.
-                doubtful = graded.problems or graded.error
-                yield grade_file(scorers, named[graded.path]) if doubtful else graded
-
-
-_Log = tuple[str, dict[str, tuple[bytes, float]]]
-"""A log's name for people, and its files with their times, its own first.
-
-Each has its whole path, since files find each other by the names of the folders above them.
-"""
-
-
-def _log(path: Path) -> _Log:
-    files = {}
-    for file in (path, *parts_of(path)):
-        for near in (file, file.with_suffix(".meta.json")):
-            place = near.parent.resolve() / near.name
-            with suppress(OSError):
-                content = near.read_bytes(), near.stat().st_mtime
-                files[place.relative_to(place.anchor).as_posix()] = content
-    return printable_path(path), files
-
-
-def _grade_batch(packed: bytes, logs: list[_Log]) -> list[Graded]:
-    results = []
-    for name, files in logs:
-        with TemporaryDirectory(prefix="retold-") as folder:
-            for relative, (data, changed) in files.items():
-                write_private(file := Path(folder, relative), data)
-                # A run's status depends on how long its file has been silent.
-                os.utime(file, (changed, changed))
-            copy = Path(folder, next(iter(files), "unreadable"))
-            results.append(replace(grade_file(unpack(packed), copy), path=name))
-    return results

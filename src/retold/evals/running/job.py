@@ -1,40 +1,38 @@
 """One attempt at one case, from its task to the line that is saved. Workers run this."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from retold.errors import Unreadable, Unrecognised
 from retold.evals.defining.command import STDOUT_GAP, Command
 from retold.evals.defining.eval import Eval
-from retold.evals.reading.record import (
-    CaseRecord,
-    encoded,
-    has_gap,
-    saw_work,
-    spend_in,
-    transcript_of,
-)
-from retold.evals.reading.results import NO_SPEND, Case, Result
-from retold.evals.reading.saved import CaseLine, decode_line, decode_record, decode_sample
+from retold.evals.reading.results import NO_SPEND, Case, CaseRecord, Result, ScoredLog
+from retold.evals.reading.saved import decode_line, decode_record, decode_sample, session_in
 from retold.evals.running.inputs import Uses
 from retold.evals.running.spool import Spool
-from retold.evals.running.subjects import awaited, run_subject
+from retold.evals.running.subjects import run_subject
+from retold.formats import read
+from retold.formats.log import line_of
+from retold.formats.source import printable_path
 from retold.model import events as e
-from retold.model.blocks import Text
+from retold.model.blocks import Text, ToolCall
 from retold.model.sample import Sample
-from retold.model.transcript import Transcript
+from retold.model.transcript import FlatUsage, Transcript
 from retold.model.value import Value
 from retold.recording.plain import plain
 from retold.scoring.judge import judge_log
-from retold.scoring.score import Check, Score, Scorer, grade, name_of, verdict
+from retold.scoring.score import Score, grade, verdict
 from retold.session.fold import fold
+from retold.session.session import Session
+from retold.session.spend import Spend
 
 if TYPE_CHECKING:
     from retold.providers.failures import Failure
@@ -56,6 +54,8 @@ class Task(Value, frozen=True, array_like=True):
     attempt: int = 0
     saved: bytes | None = None
     """The line of a saved case, to grade it again and not run it."""
+    log: bytes | None = None
+    """The path of a log, to grade that and run nothing."""
 
 
 class Retry(Value, frozen=True):
@@ -108,14 +108,18 @@ class Job:
     recordings: "Recordings | None" = None
     root: Path = dataclasses.field(default_factory=Path.cwd)
     """The folder of the evals' file."""
+    keeps_logs: bool = True
+    """Whether the outcome of a case that is a log holds a copy of it."""
 
     def timeout(self, task: Task) -> float:
         return self.evals[task.case.variant.eval].timeout
 
     def run(self, task: Task, spool: Spool) -> CaseOutcome:
         spool.begin(task.case.number)
+        if task.log:
+            return self.grade_log(task.case, task.log)
         if task.saved:
-            return self._regrade(decode_line(task.saved), decode_sample(task.sample))
+            return self._regrade(task.saved, decode_sample(task.sample))
         if self.recordings is None:
             return outcome_of(*self._attempt(task, spool))
         return outcome_of(*self._taped(self.recordings, task, spool))
@@ -132,87 +136,159 @@ class Job:
         return Attempted(result, record, None if recordings.playing else retry)
 
     def _attempt(self, task: Task, spool: Spool) -> Attempted:
-        case, sample = task.case, decode_sample(task.sample)
-        attempt = run_subject(self.evals[case.variant.eval], case, sample, spool)
-        spool.finish(record := encoded(spool.lines, attempt.returned_json))
-        transcript = transcript_of(attempt.record, attempt.session)
+        case, eval = task.case, self.evals[task.case.variant.eval]
+        session, failure = run_subject(eval, case, decode_sample(task.sample), spool)
+        spool.finish(record := _record(spool.lines))
+        transcript = session.transcript()
+        result = _result(case, session, transcript)
         # The subject may have changed its copy of the sample.
-        sample = decode_sample(task.sample)
-        result, judged = self._graded(_result(case, attempt.record, transcript), sample, transcript)
-        if judged:
-            record = encoded(spool.lines, attempt.returned_json, judged)
-        return Attempted(result, record, _retry(transcript, attempt.failure))
+        result, judged = self._graded(result, decode_sample(task.sample), transcript)
+        record = _record(spool.lines, judged) if judged else record
+        return Attempted(result, record, _retry(transcript, failure))
+
+    def grade_log(self, case: Case, path: bytes) -> CaseOutcome:
+        result, transcript, session = _read_log(case, path)
+        if not (session and transcript):
+            return outcome_of(result)
+        result, judged = self._graded(result, _sample_of(session), transcript)
+        if not self.keeps_logs:
+            return outcome_of(result)
+        return outcome_of(result, _record(map(line_of, session.events), judged))
 
     def killed(
         self, task: Task, events: list[bytes], record: bytes | None, cause: str
     ) -> CaseOutcome:
         """For a case whose worker is gone. It runs in the runner, so no user's code may."""
-        if task.saved:
+        if task.log:
+            result, record = Result(task.case, "na", log=ScoredLog(_name(task.log))), b"{}"
+        elif task.saved:
             line = decode_line(task.saved)
             result, record = line.result, bytes(line.record)
         elif record:
-            finished = decode_record(record)
-            result = _result(task.case, finished, transcript_of(finished))
+            session = fold(decode_record(record).events)
+            result = _result(task.case, session, session.transcript())
         else:
-            ended = _cut_short(decode_record(encoded(events)).events, task, f"the subject {cause}")
-            result = replace(_result(task.case, ended, transcript_of(ended)), verdict="failed")
-            return outcome_of(result, _encode(ended))
+            so_far = decode_record(_record(events)).events
+            session = fold(_cut_short(so_far, task, f"the subject {cause}"))
+            result = replace(_result(task.case, session, session.transcript()), verdict="failed")
+            return outcome_of(result, _encode(CaseRecord(session.events)))
         return outcome_of(replace(result, **_unscored(f"a scorer {cause}")), record)
 
-    def _regrade(self, line: CaseLine, sample: Sample) -> CaseOutcome:
+    def _regrade(self, saved: bytes, sample: Sample) -> CaseOutcome:
+        line = decode_line(saved)
+        result, data = line.result, bytes(line.record)
         try:
-            record = decode_record(line.record)
+            record = kept = decode_record(data)
         except ValueError as error:
-            damaged = replace(line.result, **_unscored(f"its record is damaged: {error}"))
-            return outcome_of(damaged, bytes(line.record))
-        if line.result.stale:
-            return outcome_of(line.result, bytes(line.record))
-        result, changed = replace(line.result, seen=saw_work(record)), bool(record.judged)
-        subject = self.evals[result.case.variant.eval].subject
-        if _shows_only_stdout(subject) and _lacks_gap(record):
-            events = [*record.events[:-1], STDOUT_GAP, *record.events[-1:]]
-            record, changed = replace(record, events=events), True
-        result, judged = self._graded(result, sample, transcript_of(record))
-        changed = changed or bool(judged)
-        data = _encode(replace(record, judged=judged)) if changed else bytes(line.record)
+            return outcome_of(replace(result, **_unscored(f"its record is damaged: {error}")), data)
+        if result.stale or (result.log and not record.events):
+            return outcome_of(result, data)
+        if _shows_only_stdout(self.evals[result.case.variant.eval].subject) and _lacks_gap(record):
+            record = replace(record, events=[*record.events[:-1], STDOUT_GAP, *record.events[-1:]])
+        session = session_in(record, result.case, sample.prompt)
+        if result.log:
+            sample = _sample_of(session)
+        else:
+            result = replace(result, seen=_shows_work(session.events))
+        result, judged = self._graded(result, sample, session.transcript())
+        if judged or record.judged or record is not kept:
+            data = _encode(replace(record, judged=judged))
         return outcome_of(result, data)
 
     def _graded(
         self, result: Result, sample: Sample, transcript: Transcript
     ) -> tuple[Result, list[e.Event]]:
-        """The result with its scores and verdict, and the log of its judges."""
-        if transcript.errored_infra():
-            return replace(result, **_unscored(str(transcript.error))), []
+        """The result with its scores and verdict, and the log of its judges.
+
+        How a log's session ended is for its checks to judge. A subject's error fails its case.
+        """
+        error = None if result.log else transcript.error
+        if error is not None and transcript.errored_infra():
+            return replace(result, **_unscored(error)), []
         judged: list[e.Event] = []
         judge_log.set(judged)
-        scores = grade(transcript, self._scorers[result.case.variant.eval], sample)
+        scores = grade(transcript, self.evals[result.case.variant.eval].scorers, sample)
         graded = replace(
             result,
-            verdict=verdict(scores) if transcript.error is None else "failed",
+            verdict=verdict(scores) if error is None else "failed",
             scores=scores,
-            error=transcript.error,
+            error=error,
             error_kind="subject",
             judge_spend=fold(judged).spend() if judged else NO_SPEND,
         )
         return graded, judged
 
-    @cached_property
-    def _scorers(self) -> dict[str, list[Scorer]]:
-        return {name: list(map(_blocking, eval.scorers)) for name, eval in self.evals.items()}
+
+def with_log_inside(task: Task) -> Task:
+    """For a worker that has none of our disk: the log is read here, and goes as a saved case."""
+    assert task.log
+    result, _, session = _read_log(task.case, task.log)
+    record = _record(map(line_of, session.events if session else ()))
+    return Task(task.case, task.sample, saved=outcome_of(result, record).line)
 
 
-def _result(case: Case, record: CaseRecord, transcript: Transcript) -> Result:
+def _read_log(case: Case, path: bytes) -> tuple[Result, Transcript | None, Session | None]:
+    """A log that cannot be read is N/A. A file that is no log is skipped."""
+    try:
+        session = read(os.fsdecode(path))
+    except Unreadable as error:
+        unread = Result(case, "na", [], str(error), "infra", log=ScoredLog(_name(path)))
+        is_log = not isinstance(error, Unrecognised)
+        return unread if is_log else replace(unread, verdict="skipped"), None, None
+    log = ScoredLog(_name(path), session.meta.id, len(session.problems))
+    transcript = session.transcript()
+    return replace(_result(case, session, transcript), seen=True, log=log), transcript, session
+
+
+def _name(path: bytes) -> str:
+    return printable_path(Path(os.fsdecode(path)))
+
+
+def _sample_of(session: Session) -> Sample:
+    return Sample(session.meta.id, [run.prompt.text for run in session.runs if run.prompt])
+
+
+def _record(lines: Iterable[bytes], judged: Sequence[e.Event] = ()) -> bytes:
+    """A `CaseRecord`'s JSON, from the lines of its log as they were encoded."""
+    events = b"".join(lines).replace(b"\n", b",")[:-1]
+    return b'{"events":[%b]%b}' % (events, b',"judged":' + _encode(judged) if judged else b"")
+
+
+def _result(case: Case, session: Session, transcript: Transcript) -> Result:
     """Its figures, before it is graded."""
     return Result(
         case,
         "na",
         error=transcript.error,
-        spend=spend_in(record, transcript),
-        duration_ms=transcript.timing.duration_ms if transcript.reports("duration_ms") else None,
-        tool_calls=transcript.tool_calls_count or (None if has_gap(record.events) else 0),
+        spend=_spend(session, transcript),
+        duration_ms=session.duration_ms,
+        tool_calls=transcript.tool_calls_count or (None if session.all_gaps() else 0),
         metrics=transcript.metrics,
-        seen=saw_work(record),
+        seen=_shows_work(session.events),
     )
+
+
+def _spend(session: Session, transcript: Transcript) -> Spend:
+    if transcript.usage == FlatUsage() and not transcript.reports("input_tokens"):
+        # A request that was answered cost something, though nobody said how much.
+        requests = (request for part in session.tree() for request in part.attempts)
+        answered = any(request.stop or request.response_id for request in requests)
+        return Spend(lower_bound=True) if answered else NO_SPEND
+    spent = session.spend()
+    is_unnamed = spent.cost_usd is None and not spent.unpriced
+    return replace(spent, unpriced=("unknown",)) if is_unnamed else spent
+
+
+def _shows_work(events: list[e.Event]) -> bool:
+    """Whether there is more to go on than an answer, which is recorded as text alone."""
+    for event in events:
+        if type(event) is e.Stated:
+            return True
+        if type(event) is e.Responded and not event.aside:
+            is_request = event.usage or event.response_id or event.stop or event.provider
+            if is_request or ToolCall in map(type, event.content):
+                return True
+    return False
 
 
 def _shows_only_stdout(subject: object) -> bool:
@@ -221,9 +297,8 @@ def _shows_only_stdout(subject: object) -> bool:
 
 def _lacks_gap(record: CaseRecord) -> bool:
     """Whether it could be a `Command`'s from 0.1.0, which did not say what it could not show."""
-    returned = record.returned
-    shown = saw_work(replace(record, returned=None)) or (returned and returned.trajectory)
-    return not shown and not has_gap(record.events)
+    shown = _shows_work(record.events) or (record.returned and record.returned.trajectory)
+    return not shown and not fold(record.events).all_gaps()
 
 
 def _retry(transcript: Transcript, failure: "Failure | None") -> Retry | None:
@@ -241,7 +316,7 @@ def _unscored(error: str) -> dict[str, Any]:
     return {"verdict": "na", "scores": [], "error": error, "error_kind": "infra"}
 
 
-def _cut_short(events: list[e.Event], task: Task, error: str) -> CaseRecord:
+def _cut_short(events: list[e.Event], task: Task, error: str) -> list[e.Event]:
     """A killed subject's log, with the end that it could not write."""
     events = events or [e.header(e.Meta(task.case.key))]
     more: list[e.Event] = [e.RunEnded("failed", error, stop_cause="killed")]
@@ -249,15 +324,4 @@ def _cut_short(events: list[e.Event], task: Task, error: str) -> CaseRecord:
         more.insert(0, e.Said("prompt", [Text(decode_sample(task.sample).prompt)]))
     now = datetime.now(UTC)
     ending = [replace(event, seq=seq, time=now) for seq, event in enumerate(more, len(events) + 1)]
-    return CaseRecord(events + ending)
-
-
-def _blocking(scorer: Scorer) -> Scorer:
-    if isinstance(scorer, Check):
-        return scorer
-
-    def score(sample: Sample, transcript: Transcript) -> Any:
-        return awaited(scorer(sample, transcript))
-
-    score.__name__ = name_of(scorer)
-    return score
+    return events + ending

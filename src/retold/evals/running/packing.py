@@ -47,18 +47,6 @@ def unpack_job(packed: bytes) -> Job:
     return dataclasses.replace(job, evals=build())
 
 
-def pack(value: object, rebuild: Callable[[], object]) -> bytes:
-    try:
-        return pickle.dumps(_by_value(value, _own_modules()))
-    except _CANNOT_PICKLE:
-        return pickle.dumps(rebuild)
-
-
-@lru_cache(4)
-def unpack(packed: bytes) -> Any:
-    return pickle.loads(packed)()
-
-
 def _unsendable(error: Exception) -> RetoldError:
     return RetoldError(
         f"the eval cannot be sent to a worker: {error}. Build clients and connections "

@@ -1,4 +1,4 @@
-"""Running evals and regrading saved ones. Both end in a saved eval."""
+"""Running evals, which ends in a saved eval."""
 
 import dataclasses
 import os
@@ -95,7 +95,8 @@ def run_eval(
             writing(folder, manifest, plans, resume, inputs) as writer,
         ):
             state = Progress(folder, writer.saved.planned, writer.earlier)
-            save(run(_tasks(plans, state, writer, keyless)), writer, state, progress, budget)
+            tasks = _tasks(plans, state, writer, keyless)
+            save(run(tasks), writer.append, state, progress, budget)
             if budget and budget.stop and state.verdicts.total() < state.planned:
                 writer.stopped(budget.stop)
     return writer.saved
@@ -145,14 +146,14 @@ def engine(job: Job, limits: Limits, cluster: str | None) -> AbstractContextMana
 
 def save(
     batches: Generator[list[CaseOutcome], None, None],
-    writer: EvalWriter,
+    append: Callable[[list[CaseOutcome]], None],
     state: Progress,
     progress: Watcher | None,
     budget: Budget | None = None,
 ) -> None:
     with closing(batches):
         for outcomes in chain([[]], batches):
-            writer.append(outcomes)
+            append(outcomes)
             for outcome in outcomes:
                 state.cost_usd += outcome.cost_usd
                 if budget:

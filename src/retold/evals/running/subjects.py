@@ -1,24 +1,21 @@
 """Calling a subject, once or turn by turn, with all that it does recorded."""
 
-import inspect
 import math
 import os
 import traceback
-from collections.abc import Iterator
-from functools import cache
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from retold.errors import RetoldError
 from retold.evals.defining.eval import Context, Eval
-from retold.evals.reading.record import CaseRecord, without_projection
 from retold.evals.reading.results import Case
 from retold.evals.running.spool import Spool
-from retold.formats.interchange.transcript import events_of_transcript
+from retold.formats.interchange.transcript import absorb
 from retold.model import atif
 from retold.model import events as e
 from retold.model.blocks import Text
@@ -28,25 +25,15 @@ from retold.recording.faults import InfraError, describe, ending, failure_behind
 from retold.recording.journal import Journal, OpenLog, Sink, new_meta
 from retold.recording.plain import plain, plain_text
 from retold.recording.record import Recorder
-from retold.recording.recorder import journal_of
+from retold.scoring.score import awaited
 from retold.session.session import Session
 
 if TYPE_CHECKING:
-    import asyncio
-
     from retold.providers.failures import Failure
 
 
 _NOT_OWN = ("site-packages", str(Path(os.__file__).parent), str(Path(__file__).parents[2]))
 _decode_transcript = msgspec.json.Decoder(Transcript).decode
-
-
-class SubjectRun(NamedTuple):
-    record: CaseRecord
-    session: Session
-    returned_json: bytes | None
-    failure: "Failure | None"
-    """The failed request or `InfraError` that it ended in, where that is known."""
 
 
 class CaseJournal(Journal):
@@ -76,6 +63,24 @@ class CaseJournal(Journal):
             self.say_prompt()
         super().add(event)
 
+    def take(self, returned: Transcript, one_turn: bool) -> None:
+        """Record what the subject returned, and end its run."""
+
+        def add(event: e.Event) -> None:
+            if event.subagent:
+                self.log.write(event, None, event.subagent)
+            else:
+                self.add(event)
+
+        with self.lock:
+            if one_turn:
+                self.say_prompt()
+            prompt, self._unsaid = self._unsaid and plain_text(self._unsaid), None
+            end = absorb(returned, self.session, add, prompt, datetime.now(UTC), one_turn)
+            self.metrics |= end.metrics
+            self.files |= end.files
+            self.end_run(end if end.status else None, end.stop_cause)
+
     def outage(self) -> str | None:
         """The infrastructure error that this run's last request ended in, if it did."""
         attempt = self.last_request()
@@ -87,7 +92,10 @@ class CaseJournal(Journal):
         return history[-1].text if history and history[-1].origin == "model" else ""
 
 
-def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> SubjectRun:
+def run_subject(
+    eval: Eval, case: Case, sample: Sample, spool: Spool
+) -> tuple[Session, "Failure | None"]:
+    """The case, and the failed request or `InfraError` that it ended in, where that is known."""
     variant = case.variant
     journal = CaseJournal(spool.event, case.key)
     recorder = Recorder(journal)
@@ -95,65 +103,51 @@ def run_subject(eval: Eval, case: Case, sample: Sample, spool: Spool) -> Subject
     cx = Context(
         recorder, variant.model, params, case.trial, case.seed, said, spool.scratch, sample
     )
-    returned, saved, failure = None, None, None
+    failure = None
     with recorder.capturing():
         try:
             if eval.multi_turn or eval.user:
-                returned = _converse(eval, sample, cx, journal)
+                _converse(eval, sample, cx, journal)
             else:
-                returned = _turn(eval, sample, cx, journal)
-            if returned is not None:
-                returned, saved = _saved(returned)
+                _turn(eval, sample, cx, journal)
         except BaseException as raised:
             # Nobody but the subject can raise here, so an exit or an interrupt is its failure.
-            returned, failure = None, failure_behind(raised)
+            failure = failure_behind(raised)
             journal.say_prompt()
             journal.end_run(_failure(raised, journal.outage()))
     journal.end_case()
-    session = journal.session
-    return SubjectRun(
-        CaseRecord(session.events, returned), session, saved, failure or journal.last_failure
-    )
+    return journal.session, failure or journal.last_failure
 
 
-def _turn(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> Transcript | None:
-    """What the subject returned, unless the log says it all."""
+def _turn(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> None:
     journal.begin_turn(sample.prompt)
     cx.conversation += [{"role": "user", "content": text} for text in sample.turns]
     returned = awaited(eval.subject(sample, cx))
     if outage := journal.outage():
         # Whatever the subject made of it, the model never got to answer.
         journal.end_run(e.RunEnded("failed", outage, "infra"))
-        return None
-    if returned is not None and not isinstance(returned, str):
-        return _as_transcript(returned)
-    journal.say_prompt()
-    if returned is None or returned == (said := journal.last_answer()):
-        return None
-    if said:
-        return Transcript.response(returned)
-    cx.recorder.text(returned)
-    return None
+    elif returned is None or (isinstance(returned, str) and returned == journal.last_answer()):
+        journal.say_prompt()
+    elif isinstance(returned, str) and not journal.last_answer():
+        cx.recorder.text(returned)
+    else:
+        journal.take(_plain(_as_transcript(returned)), bool(eval.multi_turn or eval.user))
 
 
-def _converse(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> Transcript | None:
+def _converse(eval: Eval, sample: Sample, cx: Context, journal: CaseJournal) -> None:
     """Each turn is a run of one session, so the trajectory has them all."""
-    last, said = None, sample.conversation
+    said = sample.conversation
     for turn in count():
         text = sample.turns[turn] if turn < len(sample.turns) else _ask(eval, sample, said, turn)
         if not text:
             break
         cx.conversation = [dict(message) for message in said]
-        last = _turn(eval, replace(sample, input=text), cx, journal)
-        if last is not None:
-            journal.say_prompt()
-            absorb(cx.recorder, _saved(last)[0], turn)
-        answer = (last and last.final_response) or journal.last_answer()
+        _turn(eval, replace(sample, input=text), cx, journal)
+        answer = journal.last_answer()
         said += {"role": "user", "content": text}, {"role": "assistant", "content": answer}
         journal.end_run()
         if journal.session.runs[-1].error is not None:
             break
-    return last and Transcript(last.final_response, output=last.output, metadata=last.metadata)
 
 
 def _ask(eval: Eval, sample: Sample, said: Dialogue, turn: int) -> str | None:
@@ -169,23 +163,11 @@ def _ask(eval: Eval, sample: Sample, said: Dialogue, turn: int) -> str | None:
     return str(reply).strip() if reply else None
 
 
-def awaited(value: Any) -> Any:
-    if value is None or type(value) is str or not inspect.isawaitable(value):
-        return value
-    return _loop(os.getpid()).run_until_complete(value)
-
-
-@cache
-def _loop(process: int) -> "asyncio.AbstractEventLoop":
-    """One for a worker's life, since an async client is bound to the loop that first used it."""
-    import asyncio
-
-    return asyncio.new_event_loop()
-
-
 def _as_transcript(returned: Any) -> Transcript:
     if isinstance(returned, Transcript):
         return returned
+    if isinstance(returned, str):
+        return Transcript.response(returned)
     if isinstance(returned, atif.Trajectory) or (
         isinstance(returned, dict) and "steps" in returned
     ):
@@ -198,17 +180,14 @@ def _as_transcript(returned: Any) -> Transcript:
     )
 
 
-def _saved(transcript: Transcript) -> tuple[Transcript, bytes]:
-    """A transcript as it will be read back, and its JSON."""
+def _plain(transcript: Transcript) -> Transcript:
+    """With only what a log can hold."""
     if not math.isfinite(transcript.usage.cost_usd):
         transcript = replace(transcript, usage=replace(transcript.usage, cost_usd=0.0))
-    fields = without_projection(transcript)
     try:
-        data = msgspec.json.encode(fields)
-        return _decode_transcript(data), data
+        return _decode_transcript(msgspec.json.encode(transcript))
     except (TypeError, ValueError, RecursionError):
-        repaired = Transcript.from_json(plain(fields))
-        return repaired, msgspec.json.encode(without_projection(repaired))
+        return Transcript.from_json(plain(asdict(transcript)))
 
 
 def _failure(error: BaseException, outage: str | None) -> e.RunEnded:
@@ -223,44 +202,3 @@ def _failure(error: BaseException, outage: str | None) -> e.RunEnded:
     if not own or end.error_kind == "infra":
         return end
     return replace(end, error=f"{end.error} ({Path(own[-1][0]).name}:{own[-1][1]})")
-
-
-def absorb(recorder: Recorder, transcript: Transcript, turn: int) -> None:
-    """Where the turn was recorded too, the recording stands for its steps."""
-    run, usage = recorder.session.runs[-1], transcript.usage
-    if not any(not attempt.aside for attempt in run.attempts):
-        with journal_of(recorder).lock:
-            for event in _events(transcript, f"turn{turn + 1}."):
-                if event.subagent:
-                    journal_of(recorder).log.write(event, None, event.subagent)
-                else:
-                    recorder.add(event)
-    if (usage.total_tokens or usage.cost_usd) and not run.spend().reported:
-        recorder.usage(
-            usage.input_tokens,
-            usage.output_tokens,
-            cache_read_tokens=usage.cache_read_tokens,
-            reasoning_tokens=usage.reasoning_tokens,
-            cost_usd=usage.cost_usd or None,
-        )
-    for name, value in transcript.metrics.items():
-        recorder.metric(name, value)
-    for name, text in transcript.files.items():
-        recorder.file(name, text)
-    if transcript.error is not None:
-        recorder.end_run(e.RunEnded("failed", transcript.error, transcript.error_kind))
-
-
-def _events(transcript: Transcript, prefix: str) -> Iterator[e.Event]:
-    """Of the steps after the last prompt: a trajectory may repeat the earlier turns."""
-    if trajectory := transcript.trajectory:
-        steps = trajectory.steps
-        start = max((n for n, step in enumerate(steps, 1) if step.source == "user"), default=0)
-        transcript = replace(transcript, trajectory=replace(trajectory, steps=steps[start:]))
-    for event in events_of_transcript(transcript, "turn"):
-        if event.subagent:
-            yield replace(event, subagent=prefix + event.subagent)
-        elif isinstance(event, e.Said | e.Responded | e.Returned):
-            yield replace(event, id=prefix + event.id)
-        elif isinstance(event, e.Configured | e.Tainted):
-            yield event

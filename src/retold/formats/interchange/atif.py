@@ -72,6 +72,9 @@ class _Noted(msgspec.Struct):
     duration_ms: int | None = None
     lower_bound: bool = False
     unpriced: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}
+    files: dict[str, str] = {}
+    stated: e.Stated | None = None
 
 
 class _Reader:
@@ -127,9 +130,12 @@ class _Reader:
         if noted.withdrawn_calls:
             calls: list[Block] = [*map(_call, noted.withdrawn_calls)]
             yield e.Said("withdrawn", calls, "assistant", "model", "withdrawn")
+        if noted.stated:
+            yield noted.stated
         if (status := noted.status or ("failed" if noted.error else "pending")) != "pending":
+            kind: e.ErrorKind = "infra" if noted.infra else "subject"
             yield e.RunEnded(
-                status, noted.error, "infra" if noted.infra else "subject", noted.stop_cause
+                status, noted.error, kind, noted.stop_cause, noted.metrics, noted.files
             )
         if stated:
             # Reasoning is a part of the output, so it comes from wherever that does.
@@ -298,6 +304,8 @@ def _is_prompt(step: atif.Step) -> bool:
 
 def _call(call: atif.ToolCall) -> ToolCall:
     noted, arguments = atif.marker(call.extra), call.arguments
+    if noted.get("name_only"):
+        return ToolCall(call.tool_call_id, call.function_name, name_only=True)
     if noted.get("wrapped") and isinstance(arguments, dict):
         arguments = arguments.get("input")
     kind = noted.get("kind") if noted.get("kind") in get_args(Kind) else None

@@ -1,0 +1,205 @@
+"""Evals with no subject: grading logs, and grading a saved eval again. Neither is changed."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from retold.errors import RetoldError
+from retold.evals.defining.command import Command
+from retold.evals.defining.eval import Eval
+from retold.evals.reading.results import VERSION, Case, Gate, Manifest, Planned, Result
+from retold.evals.reading.saved import CaseLine, SavedEval, decode_line
+from retold.evals.running.digests import check_digests
+from retold.evals.running.job import CaseOutcome, Job, Task, outcome_of, with_log_inside
+from retold.evals.running.plan import EvalPlan, cases_of, defined_in, evals_among, plans_of
+from retold.evals.running.runner import Engine, Progress, Watcher, engine, save
+from retold.evals.running.schedule import Limits
+from retold.evals.running.writer import EvalWriter, writing
+from retold.formats import read
+from retold.formats.source import printable_path
+from retold.model.sample import Sample
+from retold.model.value import Value
+from retold.processes import cores
+from retold.scoring import checks
+from retold.scoring.score import Scorer, label_of
+from retold.session.fold import fold
+from retold.session.session import Session
+
+_LOGS = "logs"
+"""The name of an eval of logs."""
+
+
+class Checks(Value, frozen=True):
+    """Checks as they were given, which unlike the scorers themselves can go to any worker."""
+
+    expressions: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+
+
+def grade_logs(
+    paths: Sequence[Path],
+    given: Checks,
+    gate: Gate,
+    output: Path | None = None,
+    cluster: str | None = None,
+    progress: Watcher | None = None,
+) -> SavedEval:
+    """Each log is a case. Without `output`, nothing is written."""
+    rebuild = partial(_log_grader, given)
+    job = Job(rebuild(), rebuild, keeps_logs=output is not None)
+    scorers, paths = job.evals[_LOGS].scorers, sorted(paths, key=str)
+    samples = [Sample(name, []) for name in _names(paths)]
+    (plan,) = plans_of([Eval(_LOGS, _not_run, samples, scorers)], (), (), None)
+    planned = _replanned(plan.planned, job.evals[_LOGS])
+    manifest = Manifest("retold-eval", VERSION, datetime.now(UTC), [planned], gate, of_logs=True)
+    tasks: Iterable[Task] = (
+        Task(case, sample, log=os.fsencode(path))
+        for (case, sample), path in zip(cases_of([plan]), paths, strict=True)
+    )
+    # More workers than cores help only where a scorer waits, and each holds a whole session.
+    width = max(cores(), Limits().concurrency) if cluster or checks.may_wait(scorers) else cores()
+    workers: AbstractContextManager[Engine] = engine(job, Limits(width), cluster)
+    if cluster:
+        tasks = map(with_log_inside, tasks)
+    elif len(paths) == 1:
+        workers = nullcontext(partial(_without_workers, job))
+    with workers as run:
+        if output is None:
+            unsaved = _Unsaved(manifest, plan, paths)
+            save(run(tasks), unsaved.append, Progress(Path(), len(paths)), progress)
+            return unsaved
+        with writing(output, manifest, [plan]) as writer:
+            save(run(tasks), writer.append, Progress(output, len(paths), writer.earlier), progress)
+    return writer.saved
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """Below the folder that they share, so that a comparison pairs the logs of two folders."""
+    paths = [path.absolute() for path in paths]
+    folders = {path.parent for path in paths}
+    shared = next((f for f in paths[0].parents if all(o.is_relative_to(f) for o in folders)), None)
+    start = len(shared.parts) if shared else 0
+    names = [printable_path(Path(*path.parts[start:])).replace(os.sep, "/") for path in paths]
+    if len(set(names)) < len(names):
+        return [f"{name}~{number}" for number, name in enumerate(names, 1)]
+    return names
+
+
+def _log_grader(given: Checks) -> dict[str, Eval]:
+    scorers = list(map(checks.parse, given.expressions))
+    for file in given.files:
+        scorers += checks.among(checks.run_file(file), file)
+    return {_LOGS: Eval(_LOGS, _not_run, [], scorers)}
+
+
+def _without_workers(job: Job, tasks: Iterable[Task]) -> Generator[list[CaseOutcome], None, None]:
+    """Starting one takes longer than grading a small log."""
+    yield [job.grade_log(task.case, task.log) for task in tasks if task.log]
+
+
+class _Unsaved(SavedEval):
+    """Results in memory. A report that shows a case reads its log again."""
+
+    def __init__(self, manifest: Manifest, plan: EvalPlan, paths: Sequence[Path]) -> None:
+        self.folder, self.manifest, self.planned, self.problems = Path(), manifest, len(paths), []
+        self.samples, self._paths = {_LOGS: plan.samples}, paths
+        self._results: dict[int, Result] = {}
+
+    def append(self, outcomes: Sequence[CaseOutcome]) -> None:
+        for outcome in outcomes:
+            self._results[outcome.number] = decode_line(outcome.line).result
+
+    def results(self, numbers: Iterable[int] | None = None) -> Iterator[Result]:
+        return map(self._results.__getitem__, sorted(self._results) if numbers is None else numbers)
+
+    def session(self, case: Case) -> Session:
+        log = self._results[case.number].log
+        return read(self._paths[case.number]) if log and log.session is not None else fold([])
+
+
+def regrade(
+    saved: SavedEval,
+    given: Checks,
+    output: Path,
+    gate: Gate | None = None,
+    cluster: str | None = None,
+    progress: Watcher | None = None,
+) -> SavedEval:
+    """A file among the checks that defines evals gives each saved eval its namesake's scorers."""
+    if saved.folder.resolve() == output.resolve():
+        raise RetoldError(f"{output} is the eval to regrade. Choose another folder for the result.")
+    rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
+    graders = rebuild()
+    planned = [_replanned(old, graders[old.name]) for old in saved.manifest.evals]
+    manifest = replace(saved.manifest, evals=planned, gate=gate or saved.manifest.gate)
+    plans = [EvalPlan(one, saved.samples.get(one.name, {})) for one in planned]
+    with (
+        engine(Job(graders, rebuild), Limits(), cluster) as run,
+        writing(output, manifest, plans) as writer,
+    ):
+        state = Progress(output, saved.planned, writer.earlier)
+        save(run(_tasks(saved, writer)), writer.append, state, progress)
+    return writer.saved
+
+
+def _replanned(old: Planned, grader: Eval) -> Planned:
+    """With no digest of code, a regraded eval is never resumed under other scorers."""
+    labels = list(map(label_of, grader.scorers))
+    return replace(old, checks=labels, code_digest="", check_digests=check_digests(grader))
+
+
+def own_checks(saved: SavedEval) -> Checks:
+    """The file that the eval was run from. Code that came with the folder is never run."""
+    file = Path(saved.manifest.file or "")
+    if (
+        file.is_file()
+        and file == file.resolve()
+        and not file.is_relative_to(saved.folder.resolve())
+    ):
+        return Checks(files=(file,))
+    raise RetoldError(
+        f"nothing to check {saved.folder} with: add --checks and the eval's file, or --check EXPR"
+    )
+
+
+def _tasks(saved: SavedEval, writer: EvalWriter) -> Iterator[Task]:
+    for result, record in saved.lines():
+        if result.verdict == "skipped":
+            writer.append([outcome_of(result)])
+        else:
+            line = msgspec.json.encode(CaseLine(replace(result, scores=[]), record))
+            yield Task(result.case, saved.sample_json(result.case), saved=line)
+
+
+def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
+    shared = list(map(checks.parse, given.expressions))
+    own: dict[str, Eval] = {}
+    for file in given.files:
+        defined = defined_in(file)[0]
+        if evals := evals_among(defined):
+            own |= {eval.name: eval for eval in evals}
+        else:
+            shared += checks.among(defined, file)
+    if own and (missing := [name for name in names if name not in own]):
+        raise RetoldError(f"the saved eval is {missing[0]}, and the file has only {', '.join(own)}")
+    return {
+        name: _with_scorers(own[name], shared) if own else Eval(name, _not_run, [], shared)
+        for name in names
+    }
+
+
+def _with_scorers(eval: Eval, more: list[Scorer]) -> Eval:
+    """A `Command` stays, not to be run, but as it tells what its cases cannot show."""
+    subject = eval.subject if isinstance(eval.subject, Command) else _not_run
+    return Eval(eval.name, subject, [], [*eval.scorers, *more], timeout=eval.timeout)
+
+
+def _not_run(*arguments: object) -> NoReturn:
+    raise AssertionError("a regrade runs no subject")
