@@ -13,7 +13,7 @@ from support import write_lines
 
 import retold
 from retold.formats import Bookmark, source
-from retold.model.events import Said
+from retold.model.events import Problem, Said
 
 
 def revised_claude(root):
@@ -61,6 +61,11 @@ def append(path, data):
         file.write(data)
 
 
+def written(path):
+    events = retold.read(path).events
+    return [one for one in events if type(one) is not Problem or one.kind != "unfinished"]
+
+
 def events_or_error(read):
     try:
         return read()
@@ -90,7 +95,7 @@ def test_any_split_into_appends_gives_the_events_of_one_reading(write, data):
 
         for cut in sorted({*cuts, len(whole)}):
             append(path, whole[path.stat().st_size : cut])
-            assert events_or_error(read_on) == events_or_error(lambda: retold.read(path).events)
+            assert events_or_error(read_on) == events_or_error(lambda: written(path))
 
 
 @pytest.mark.parametrize("write", [claude_code, codex, gemini])
@@ -137,3 +142,11 @@ def test_a_subagents_new_line_is_seen(tmp_path):
     (bookmark := Bookmark(path := WITH_SUBAGENTS[0](tmp_path))).read()
     append(tmp_path / "s1/subagents/agent-a1.jsonl", b"not JSON\n")
     assert bookmark.read() == (retold.read(path).events, True)
+
+
+def test_a_half_written_line_starts_nothing_again(tmp_path):
+    whole = (path := claude_code(tmp_path)).read_bytes()
+    path.write_bytes(whole[:-20])
+    (bookmark := Bookmark(path)).read()
+    append(path, whole[-20:])
+    assert bookmark.read() == (retold.read(path).events[-1:], False)

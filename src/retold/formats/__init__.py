@@ -24,7 +24,7 @@ from retold.formats.protocol import Format, Resumable
 from retold.formats.registry import consult, formats, plug_in_versions, recognise
 from retold.formats.source import Source, Stamp, printable_path
 from retold.model.blocks import ToolCall
-from retold.model.events import Event, Responded, RunEnded, Said
+from retold.model.events import Event, Problem, Responded, RunEnded, Said
 from retold.model.tools import Kind
 from retold.session.session import Session
 
@@ -59,7 +59,10 @@ def read(path: str | os.PathLike[str]) -> Session:
 
 
 class Bookmark:
-    """Reads a session on from where it was left. What it has given adds up to one `read`."""
+    """Reads a session on from where it was left. What it has given adds up to one `read`.
+
+    Only a half-written last line is passed over in silence: it is given once it is whole.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -70,7 +73,9 @@ class Bookmark:
     def read(self) -> tuple[list[Event], bool]:
         """The events since last time, and whether they replace all those that came before."""
         given, self._given = self._given, None
-        events = self._given = self._events()
+        events = self._given = [
+            one for one in self._events() if type(one) is not Problem or one.kind != "unfinished"
+        ]
         if given is not None and events[: len(given)] == given:
             return events[len(given) :], False
         return list(events), True

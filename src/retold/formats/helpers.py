@@ -9,7 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec.structs import force_setattr, replace
 
 from retold.errors import Unreadable
@@ -28,18 +27,15 @@ from retold.model.value import Json
 T = TypeVar("T")
 
 JSONL = (".jsonl", ".jsonl.gz", ".jsonl.zst")
-_STATUS = re.compile(r"\b[45]\d\d\b")
-_TOO_LONG = re.compile(r"context.window|bad_request|Prompt is too long")
-_CAUSES = re.compile(
-    r"(?P<refusal>violate our Usage Policy)"
-    r"|(?P<safety>cyber_policy|flagged as potentially violating)"
-    r"|(?P<max_tokens>max_output_tokens|output token maximum)"
-    r"|(?P<context_window>context.window|Prompt is too long)"
+# As text, since every listing imports this module and few need them compiled.
+_STATUS = r"\b[45]\d\d\b"
+_TOO_LONG = "context.window|bad_request|Prompt is too long"
+_CAUSES = (
+    "(?P<refusal>violate our Usage Policy)"
+    "|(?P<safety>cyber_policy|flagged as potentially violating)"
+    "|(?P<max_tokens>max_output_tokens|output token maximum)"
+    "|(?P<context_window>context.window|Prompt is too long)"
 )
-
-
-class Shape(msgspec.Struct, gc=False):
-    """The base of a record's type. Only the fields that it names are decoded, which is fast."""
 
 
 def stamped(
@@ -102,7 +98,11 @@ def no_messages(source: Source, subagent: str | None) -> Problem:
 
 
 def misfit(
-    found: Misfit | Problem, source: Source, line: int, known: Container[str], vital: Container[str]
+    found: Misfit | Problem,
+    source: Source,
+    line: int,
+    known: Container[str] = (),
+    vital: Container[str] = (),
 ) -> Problem:
     """For a line that was not decoded. One of a `vital` type may have held a call or a request."""
     if isinstance(found, Problem):
@@ -118,13 +118,14 @@ def failed(id: str, text: str, details: object = "") -> Responded:
     from retold.providers.failures import classify
 
     told = f"{details} {text}"
-    status = 400 if _TOO_LONG.search(told) else int(m[0]) if (m := _STATUS.search(told)) else None
+    named = re.search(_STATUS, told)
+    status = 400 if re.search(_TOO_LONG, told) else int(named[0]) if named else None
     return Responded(id, error=text, error_kind=classify(status, details)[0])
 
 
 def stop_cause(text: str, details: object = "") -> str | None:
     """The refusal, safety block or limit that an agent showed as an error."""
-    found = _CAUSES.search(f"{details} {text}")
+    found = re.search(_CAUSES, f"{details} {text}")
     return found.lastgroup if found else None
 
 

@@ -16,6 +16,10 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=
     """Values form no cycles, so the garbage collector need not track them."""
 
 
+class Shape(msgspec.Struct, gc=False):
+    """The base of another program's record. Only the fields named are decoded, which is fast."""
+
+
 def moment(text: object) -> datetime | None:
     """An ISO 8601 time, taken as UTC where it names no zone. Anything else is unknown."""
     try:

@@ -22,9 +22,9 @@ from retold.model.blocks import (
 from retold.model.config import Config, ToolSpec
 from retold.model.events import Role, Said
 from retold.model.usage import Usage
-from retold.model.value import Json, loads
+from retold.model.value import Json, Shape, loads
 from retold.providers import wire
-from retold.providers.decoder import Decoder, Shape, as_charged
+from retold.providers.decoder import Decoder, as_charged
 from retold.providers.failures import Failure
 from retold.providers.wire import RequestBody, kept, listed, object_at, own, rest, string
 

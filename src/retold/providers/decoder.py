@@ -177,10 +177,6 @@ _CALL_KEYS = re.compile(
 _WAITING = ("tool_use", "tool_calls", "function_call")
 
 
-class Shape(msgspec.Struct, gc=False):
-    """Part of a provider's JSON. Only the fields that are named get decoded."""
-
-
 class Decoder:
     """Decodes the response to one attempt. Feed it decompressed bytes, and always close it."""
 

@@ -30,9 +30,9 @@ from retold.model.config import Config, ToolSpec
 from retold.model.events import Role, Said
 from retold.model.history import cause_of
 from retold.model.usage import Modality, Usage
-from retold.model.value import Json
+from retold.model.value import Json, Shape
 from retold.providers import wire
-from retold.providers.decoder import Decoder, Shape
+from retold.providers.decoder import Decoder
 from retold.providers.wire import RequestBody, as_text, count, kept, listed, own, rest, string
 
 NAME = "gemini"

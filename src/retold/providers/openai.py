@@ -27,9 +27,9 @@ from retold.model.config import Config, ToolSpec
 from retold.model.events import Role, Said
 from retold.model.tools import Taint
 from retold.model.usage import Modality, Usage
-from retold.model.value import Json, json_text
+from retold.model.value import Json, Shape, json_text
 from retold.providers import wire
-from retold.providers.decoder import Decoder, Shape, as_charged
+from retold.providers.decoder import Decoder, as_charged
 from retold.providers.wire import (
     RequestBody,
     as_text,

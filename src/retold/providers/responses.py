@@ -26,9 +26,9 @@ from retold.model.blocks import (
 )
 from retold.model.config import Config, ToolSpec
 from retold.model.events import Role, Said
-from retold.model.value import Json, json_text, loads
+from retold.model.value import Json, Shape, json_text, loads
 from retold.providers import wire
-from retold.providers.decoder import Decoder, Shape
+from retold.providers.decoder import Decoder
 from retold.providers.openai import ROLES, instructions, read_citation, read_usage
 from retold.providers.wire import RequestBody, as_text, kept, listed, own, rest, string
 

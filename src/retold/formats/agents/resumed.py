@@ -18,7 +18,7 @@ RESUMING = ("Task", "Agent", "SendMessage", "followup_task", "send_input")
 
 
 @dataclass
-class _Part:
+class _Work:
     """A subagent's work in one run."""
 
     meta: e.Meta
@@ -42,8 +42,8 @@ class _Splitter:
     def __init__(self, events: list[e.Event]) -> None:
         self.events = events
         self.prompts = [at for at, event in enumerate(events) if _starts_run(event)]
-        self.parts: dict[str, list[_Part]] = {}
-        self.nested: dict[str, _Part] = {}
+        self.parts: dict[str, list[_Work]] = {}
+        self.nested: dict[str, _Work] = {}
         """For each subagent of a subagent, the part that it moves with."""
 
     def placed(self) -> Iterator[tuple[int, e.Event]]:
@@ -70,10 +70,10 @@ class _Splitter:
             run = sum(prompt < at for prompt in self.prompts)
             if above.call is None and meta.created_at:
                 run = min(run, self._run_at(meta.created_at))
-            self.parts[agent] = [_Part(meta, run)]
+            self.parts[agent] = [_Work(meta, run)]
         return header
 
-    def _own(self, at: int, parts: list[_Part], event: e.Event) -> Iterator[tuple[int, e.Event]]:
+    def _own(self, at: int, parts: list[_Work], event: e.Event) -> Iterator[tuple[int, e.Event]]:
         part = parts[-1]
         woken = part.idle and type(event) is e.Said and event.role == "user"
         if woken and event.time and (run := self._run_at(event.time)) > part.run:
@@ -93,7 +93,7 @@ class _Splitter:
         starts = (self.events[at].time for at in self.prompts)
         return max((n for n, start in enumerate(starts, 1) if start and start < time), default=0)
 
-    def _next(self, parts: list[_Part], run: int, time: datetime) -> _Part:
+    def _next(self, parts: list[_Work], run: int, time: datetime) -> _Work:
         first, calls = parts[0].meta, []
         start, end = [*self.prompts, len(self.events)][run - 1 : run + 1]
         place = start
@@ -107,7 +107,7 @@ class _Splitter:
             first.parent, call=calls[0].id if len(calls) == 1 else None
         )
         meta = replace(first, id=f"{first.id}.{len(parts) + 1}", created_at=time, parent=parent)
-        return _Part(meta, run, place + 1, config=parts[-1].config)
+        return _Work(meta, run, place + 1, config=parts[-1].config)
 
 
 def _starts_run(event: e.Event) -> bool:
@@ -116,7 +116,7 @@ def _starts_run(event: e.Event) -> bool:
     return event.origin == "person" and event.standing != "inherited" and not event.steering
 
 
-def _note(part: _Part, event: e.Event) -> None:
+def _note(part: _Work, event: e.Event) -> None:
     if isinstance(event, e.Said | e.Responded | e.Returned):
         part.ids.add(event.id)
     if type(event) is e.Responded and event.content and event.standing != "inherited":
@@ -129,7 +129,7 @@ def _note(part: _Part, event: e.Event) -> None:
         part.ids.update(new.id for new in event.insert if new.content is not None)
 
 
-def _moved(event: e.Event, part: _Part) -> e.Event:
+def _moved(event: e.Event, part: _Work) -> e.Event:
     """A later part does not have the earlier ones' messages, so nothing may refer to them."""
     if type(event) is e.Header:
         event = replace(event, session=part.meta)

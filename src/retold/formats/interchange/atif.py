@@ -46,7 +46,7 @@ def events(source: Source) -> Iterator[e.Event]:
 
 def events_of(trajectory: atif.Trajectory, name: str) -> Iterator[e.Event]:
     id = trajectory.session_id or trajectory.trajectory_id or name
-    return _Reader(trajectory, id, None, {id}).read()
+    return _AtifReader(trajectory, id, None, {id}).read()
 
 
 class _Send(msgspec.Struct):
@@ -77,7 +77,7 @@ class _Noted(msgspec.Struct):
     stated: e.Stated | None = None
 
 
-class _Reader:
+class _AtifReader:
     def __init__(
         self, trajectory: atif.Trajectory, name: str, parent: e.Parent | None, taken: set[str]
     ) -> None:
@@ -295,7 +295,7 @@ class _Reader:
         if id in self.taken:
             id = f"{id}-{len(self.taken)}"
         self.taken.add(id)
-        yield from _Reader(child, id, e.Parent(self.id, call), self.taken).read()
+        yield from _AtifReader(child, id, e.Parent(self.id, call), self.taken).read()
 
 
 def _is_prompt(step: atif.Step) -> bool:

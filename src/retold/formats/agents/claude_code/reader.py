@@ -21,7 +21,6 @@ from retold.formats.agents.claude_code import layout
 from retold.formats.agents.claude_code.layout import BOOKKEEPING, SPOKEN, TITLES, TREE, is_whole
 from retold.formats.agents.resumed import split_resumed
 from retold.formats.helpers import (
-    Shape,
     cut_short,
     failed,
     misfit,
@@ -52,7 +51,7 @@ from retold.model.blocks import (
 from retold.model.config import Config
 from retold.model.history import cause_of
 from retold.model.usage import Usage
-from retold.model.value import moment
+from retold.model.value import Shape, moment
 
 _NO_CALLS = ("redacted_thinking", "compaction", "fallback", "container_upload", "image", "document")
 _DENIALS = (

@@ -14,20 +14,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from retold.errors import Unreadable
-from retold.formats.helpers import JSONL, Shape, descendants, objects
+from retold.formats.helpers import JSONL, descendants, objects
 from retold.formats.source import Source, Stamp, file_stamp, leads_out
-from retold.model.value import Json
+from retold.model.value import Json, Shape
 
 ENVELOPES = frozenset(
     {"session_meta", "response_item", "event_msg", "turn_context", "compacted"}
     | {"token_usage_record", "world_state"}
     | {"inter_agent_communication", "inter_agent_communication_metadata"}
 )
-_START = re.compile(
-    rb'"name":\s*"spawn_agent"|"type":\s*"(?:EnteredReviewMode|entered_review_mode)"'
-)
-_NAMED = re.compile(rb'(?:\\"agent_id\\":\s*\\|"(?:agent_|new_)?thread_id":\s*)"([\w-]+)')
-_TIME = re.compile(rb'"timestamp":\s*"(\d{4}-\d\d-\d\d)')
+_START = rb'"name":\s*"spawn_agent"|"type":\s*"(?:EnteredReviewMode|entered_review_mode)"'
+_NAMED = rb'(?:\\"agent_id\\":\s*\\|"(?:agent_|new_)?thread_id":\s*)"([\w-]+)'
+_TIME = rb'"timestamp":\s*"(\d{4}-\d\d-\d\d)'
 _DAY = re.compile(r"\d{4}/\d\d/\d\d$")
 _REVERTED = re.compile(r"rollout-[\d-]{10}T[\d-]{8}-([\da-f-]{36})_([\da-f-]{36})\.jsonl")
 _NEIGHBOURS = 200
@@ -218,12 +216,12 @@ def _spawns(path: Path, size: int) -> tuple[tuple[datetime, ...], tuple[str, ...
     with contextlib.suppress(OSError, EOFError, Unreadable):
         for line in Source(path).lines():
             marked = b'"spawn_agent"' in line or b'Mode"' in line or b'_mode"' in line
-            if marked and _START.search(line):
-                day = _TIME.search(line)
+            if marked and re.search(_START, line):
+                day = re.search(_TIME, line)
                 with contextlib.suppress(ValueError):
                     days.append(datetime.fromisoformat(day[1].decode()) if day else datetime.now())
             elif days:
-                ids += _NAMED.findall(line)
+                ids += re.findall(_NAMED, line)
     return tuple(days), tuple(id.decode() for id in dict.fromkeys(ids))
 
 
@@ -249,12 +247,16 @@ def _neighbours(path: Path, days: tuple[datetime, ...]) -> list[Path]:
     return [file for file in files[:_NEIGHBOURS] if is_inside(file, path)]
 
 
-def _tree(near: Path) -> Path | None:
-    """The `sessions` folder of the Codex home that this file is in."""
-    here = near.absolute().parent
+@lru_cache(maxsize=64)
+def _tree_above(here: Path) -> Path | None:
     if here.name == "archived_sessions":
         return here.with_name("sessions")
     return here.parents[2] if _DAY.search(here.as_posix()) and here.parents[2].name else None
+
+
+def _tree(near: Path) -> Path | None:
+    """The `sessions` folder of the Codex home that this file is in."""
+    return _tree_above(near.absolute().parent)
 
 
 def _files(near: Path, days: tuple[datetime, ...], ending: str = "") -> Iterator[Path]:

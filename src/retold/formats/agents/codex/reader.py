@@ -18,7 +18,6 @@ from retold.formats.agents.codex import layout
 from retold.formats.agents.codex.layout import ENVELOPES, Opening, claims
 from retold.formats.agents.resumed import RESUMING, split_resumed
 from retold.formats.helpers import (
-    Shape,
     failed,
     misfit,
     no_messages,
@@ -37,7 +36,7 @@ from retold.model.blocks import Block, Media, Opaque, Status, Text, ToolCall, To
 from retold.model.config import Config
 from retold.model.tools import UNKNOWN
 from retold.model.usage import Usage, unless_standard
-from retold.model.value import Json, moment
+from retold.model.value import Json, Shape, moment
 from retold.providers.responses import NAME, read_item
 from retold.providers.wire import MISSHAPEN, listed
 

@@ -13,7 +13,6 @@ from retold.errors import Unreadable
 from retold.formats.agents.gemini import layout
 from retold.formats.agents.gemini.layout import KINDS, claims
 from retold.formats.helpers import (
-    Shape,
     cut_short,
     failed,
     no_messages,
@@ -41,7 +40,7 @@ from retold.model.config import Config
 from retold.model.history import cause_of
 from retold.model.tools import profile_of, strings_in
 from retold.model.usage import Usage
-from retold.model.value import Json, moment
+from retold.model.value import Json, Shape, moment
 from retold.providers.gemini import NAME, read_part
 from retold.providers.wire import MISSHAPEN, listed
 
