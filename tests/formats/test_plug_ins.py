@@ -13,7 +13,7 @@ from importlib.util import find_spec
 import httpx2
 import pytest
 from offences import claude_code
-from support import RETOLD, ROOT, SAMPLES, cli, load, needs_samples
+from support import RETOLD, ROOT, SAMPLES, cli, load, needs_samples, write_lines
 
 SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -227,6 +227,14 @@ def test_a_file_that_a_plug_in_fails_on_is_read_again_by_its_next_version(tmp_pa
     assert "the format 'odd' failed: ZeroDivisionError" in cli("ls", path, status=2).stderr
     plug_in(code.format("[e.header(e.Meta('mended'))]"), tmp_path, monkeypatch, "1.1")
     assert ids(path) == ["mended"]
+
+
+def test_the_format_in_the_manual_works(tmp_path, monkeypatch):
+    manual = (ROOT / "docs/formats.md").read_text("utf-8").partition("## Writing a format")[2]
+    plug_in(manual.split("```")[1].removeprefix("python"), tmp_path, monkeypatch)
+    lines = [{"notes": 1, "who": who, "says": "Hello"} for who in ("user", "model", "cat")]
+    found = figures(write_lines(tmp_path / "notes.jsonl", [*lines, 7]))
+    assert (found["prompts"], found["problems"]) == (["Hello"], 2)
 
 
 def plug_in(code, root, monkeypatch, version="1.0"):

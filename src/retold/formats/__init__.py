@@ -22,7 +22,7 @@ from retold.formats.listing import (
 )
 from retold.formats.protocol import Format, Resumable
 from retold.formats.registry import consult, formats, plug_in_versions, recognise
-from retold.formats.source import Source, Stamp, printable_path
+from retold.formats.source import LineDecoder, Source, Stamp, printable_path
 from retold.model.blocks import ToolCall
 from retold.model.events import Event, Problem, Responded, RunEnded, Said
 from retold.model.tools import Kind
@@ -31,6 +31,7 @@ from retold.session.session import Session
 __all__ = [
     "Bookmark",
     "Format",
+    "LineDecoder",
     "Resumable",
     "Source",
     "Stamp",
@@ -138,7 +139,8 @@ def _with_kinds(events: Iterable[Event], tools: Mapping[str, Kind]) -> Iterator[
 
 
 def _session(source: Source, format: Format) -> Session:
-    session = _folded(source, format, _events(source, format)[1])
+    _, events = _events(source, format)
+    session = consult(source, format, lambda: _folded(source, format, events))
     session.path, session.format = source.session_path, format.name
     return session
 

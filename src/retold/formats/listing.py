@@ -61,7 +61,7 @@ def _sessions_in(file: Path, *stamps: Stamp | None) -> dict[Path, Stamp] | None:
         return None
     found = consult(source, format, lambda: dict(sessions(source)))
     return {
-        Source(file, id).session_path: (0, 0, zlib.crc32(ascii(state).encode()))
+        Source(file, str(id)).session_path: (0, 0, zlib.crc32(ascii(state).encode()))
         for id, state in found.items()
     }
 

@@ -65,7 +65,10 @@ class Source:
 
     @property
     def session_path(self) -> Path:
-        return self.path if self.session is None else self.path / quote(self.session, safe=":@+=,")
+        if self.session is None:
+            return self.path
+        # An id may hold a slash, or be `..`.
+        return self.path / re.sub(r"^\.", "%2E", quote(self.session, safe=":@+=,"))
 
     @property
     def stem(self) -> str:
