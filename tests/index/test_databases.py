@@ -1,11 +1,14 @@
 """A format from another package, whose sessions are rows of a database."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 
+import httpx2
 import pytest
-from support import cli
+from browser import running
+from support import RETOLD, cli
 
 PLUG_IN = """
 import os
@@ -18,14 +21,19 @@ from retold.model.usage import Usage
 from retold.model.value import moment
 
 
+def note(what):
+    with open(os.environ["JOTTER_READS"], "a") as reads:
+        print(what, file=reads)
+
+
 def sessions(source):
+    note("list")
     rows = source.query("SELECT chat, count(*) AS turns FROM jottings GROUP BY chat")
     return {row["chat"]: row["turns"] for row in rows}
 
 
 def events(source):
-    with open(os.environ["JOTTER_READS"], "a") as reads:
-        print(source.session, file=reads)
+    note(source.session)
     yield header(Meta(source.session, agent="jotter", created_at=moment("2026-05-01")))
     for row in source.query("SELECT rowid, * FROM jottings WHERE chat = ?", source.session):
         yield Said(f"q{row['rowid']}", [Text(row["prompt"])])
@@ -54,7 +62,7 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def reads(tmp_path, monkeypatch):
-    """The sessions that were read since it was last asked."""
+    """The sessions that were read, and each listing of them, since it was last asked."""
     monkeypatch.setenv("JOTTER_READS", str(file := tmp_path / "reads"))
 
     def taken():
@@ -97,17 +105,28 @@ def test_its_sessions_are_listed_searched_found_by_id_and_shown(database):
     assert "holds no session ef" in cli("ls", database / "ef", status=2).stderr
 
 
+def test_the_viewer_lists_and_shows_them(database):
+    with running([*RETOLD, "serve", database, "--port", "{port}", "--token", "t"]) as server:
+        page = httpx2.get(f"{server.url}/?token=t").text
+        links = re.findall(r'href="(/sessions/[^"]+)"', page)
+        shown = [httpx2.get(server.url + link).text for link in links]
+    assert sorted(("Feed the otter" in one, "Dry it" in one) for one in shown) == [
+        (False, True),
+        (True, False),
+    ]
+
+
 def test_only_a_changed_session_or_a_new_version_is_read_again(database, install, reads):
     def tokens():
         return answer("usage")["total"]["input_tokens"], reads()
 
-    assert (tokens(), tokens()) == ((210, ["ab-1", "cd-2"]), (210, []))
+    assert (tokens(), tokens()) == ((210, ["ab-1", "cd-2", "list"]), (210, []))
     change(database, "INSERT INTO jottings VALUES ('ab-1', 'Again', 3000)")
-    assert tokens() == (3210, ["ab-1"])
+    assert tokens() == (3210, ["ab-1", "list"])
     change(database, "DELETE FROM jottings WHERE chat = 'cd-2'")
-    assert tokens() == (3010, [])
+    assert tokens() == (3010, ["list"])
     install("1.1")
-    assert tokens() == (3010, ["ab-1"])
+    assert tokens() == (3010, ["ab-1", "list"])
 
 
 def test_its_sessions_are_archived_as_logs_that_outlive_it_and_count_once(database, home):

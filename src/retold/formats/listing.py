@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase, translate
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from retold.errors import Unreadable
@@ -39,19 +39,29 @@ def find(paths: Iterable[Path]) -> list[Path]:
     return [Path(os.fsdecode(file)) for file in listed if file not in owned]
 
 
-def listing(paths: Iterable[Path]) -> Iterator[bytes]:
-    """Files that are named are listed whatever their names, and so is a folder that cannot be."""
-    cache = os.fsencode(cache_folder().resolve())
+def listing(
+    paths: Iterable[Path], sessions: Callable[[Path], Iterable[Path] | None] | None = None
+) -> Iterator[bytes]:
+    """Files that are named are listed whatever their names, and so is a folder that cannot be.
+
+    `sessions` stands in for `sessions_in`, for a caller that remembers its answers.
+    """
+    cache, opened = os.fsencode(cache_folder().resolve()), partial(_opened, sessions or sessions_in)
     for path in paths:
-        yield from _under(os.fsencode(path), cache) if path.is_dir() else _opened(os.fsencode(path))
+        root = os.fsencode(path)
+        yield from _under(root, cache, opened) if path.is_dir() else opened(root)
 
 
 def sessions_in(file: Path) -> dict[Path, Stamp] | None:
     """None unless its format keeps many sessions in a file."""
     if not any(format.sessions for format in program_formats()) or not file.is_file():
         return None
-    # What a database's owner has just written is only in the file beside it.
-    return _sessions_in(file, file_stamp(file), file_stamp(f"{file.resolve()}-wal"))
+    return _sessions_in(file, *database_stamps(file))
+
+
+def database_stamps(file: Path) -> tuple[Stamp | None, Stamp | None]:
+    """What a database's owner has just written is only in the file beside it."""
+    return file_stamp(file), file_stamp(f"{os.path.realpath(file)}-wal")
 
 
 @lru_cache(maxsize=16)
@@ -130,7 +140,7 @@ def owners(files: Iterable[bytes], among: Iterable[bytes]) -> dict[bytes, bytes]
     return {file: top for file in files if (top := outermost(file, (file,))) != file}
 
 
-def _opened(file: bytes) -> list[bytes]:
+def _opened(sessions_in: Callable[[Path], Iterable[Path] | None], file: bytes) -> list[bytes]:
     """Its sessions, or else itself. One that cannot be read is listed, so that it is reported."""
     try:
         sessions = sessions_in(Path(os.fsdecode(file)))
@@ -139,7 +149,7 @@ def _opened(file: bytes) -> list[bytes]:
     return [file] if sessions is None else list(map(os.fsencode, sessions))
 
 
-def _under(root: bytes, cache: bytes) -> list[bytes]:
+def _under(root: bytes, cache: bytes, opened: Callable[[bytes], list[bytes]]) -> list[bytes]:
     is_named = _matcher(name for format in program_formats() for name in format.names)
     is_ignored = _matcher(name for format in program_formats() for name in format.ignores)
     found, folders = [], [root]
@@ -159,7 +169,7 @@ def _under(root: bytes, cache: bytes) -> list[bytes]:
                 if name not in _NEVER_LOGS and entry.path != cache:
                     folders.append(entry.path)
             elif is_named(name, folder):
-                found += _opened(entry.path) if _may_be_log(entry, root) else ()
+                found += opened(entry.path) if _may_be_log(entry, root) else ()
             elif name.lower().endswith(_ENDINGS) and _may_be_log(entry, root):
                 found.append(entry.path)
     return sorted(found)

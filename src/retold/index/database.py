@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from retold import pricing
 from retold.errors import RetoldError, is_log
 from retold.formats import file_of, owners, parts_of, plug_in_versions, read, stamp_of
-from retold.formats.listing import borrowed_by, listing
+from retold.formats.listing import borrowed_by, database_stamps, listing, sessions_in
 from retold.formats.source import Stamp, file_stamp, printable_path
 from retold.home import cache_folder
 from retold.index.counting import Indexed, keys_of, tallies_of
@@ -38,6 +38,7 @@ PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS readings (path BLOB PRIMARY KEY, id BLOB, reading BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS bills (path BLOB PRIMARY KEY, lines BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS texts (path BLOB PRIMARY KEY, text BLOB NOT NULL, places BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS databases (path BLOB PRIMARY KEY, stamps BLOB, sessions BLOB NOT NULL);
 CREATE TRIGGER IF NOT EXISTS forget AFTER DELETE ON readings BEGIN
     DELETE FROM bills WHERE path = old.path;
     DELETE FROM texts WHERE path = old.path;
@@ -89,6 +90,7 @@ class _Outdated(Exception):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_reading = msgspec.msgpack.Decoder(Reading).decode
+_decode_stamps = msgspec.msgpack.Decoder(dict[bytes, Stamp]).decode
 _decode_bill = msgspec.msgpack.Decoder(list[Billed]).decode
 
 
@@ -97,6 +99,7 @@ class Index:
         self._database = database
         self._prices = pricing.edition()
         self._shared_stamp = cache(stamp_of)
+        self._session_stamps: dict[bytes, Stamp] = {}
 
     def refreshed(
         self, paths: Sequence[Path], with_text: bool = False, progress: Track | None = None
@@ -104,14 +107,14 @@ class Index:
         """The sessions at these paths as they are now, and the files that cannot be read."""
         roots = [path.resolve() for path in paths]
         named = {os.fsencode(root) for root in roots}
-        listed = dict.fromkeys(listing(roots))
+        listed = dict.fromkeys(listing(roots, self._sessions_in))
         known = {reading.path: reading for root in named for reading in self._under(root)}
         readings = {
             path: revised
             for path, old in known.items()
             if path in listed
             and (old.has_text or not with_text)
-            and _is_unchanged(old, path in named)
+            and self._is_unchanged(old, path in named)
             and (revised := self._revised(old))
         }
         self._update(
@@ -151,6 +154,32 @@ class Index:
         query = "SELECT reading FROM readings WHERE path = ? OR path BETWEEN ? AND ?"
         rows = self._database.execute(query, (root, folder, folder + b"\xff\xff"))
         return [_decode_reading(reading) for (reading,) in rows]
+
+    def _sessions_in(self, file: Path) -> list[Path] | None:
+        """A database is opened only if it has changed: to list its sessions may scan all of it."""
+        key = os.fsencode(file), _encode(database_stamps(file))
+        query = "SELECT sessions FROM databases WHERE path = ? AND stamps = ?"
+        if rows := self._database.execute(query, key).fetchall():
+            stamps = _decode_stamps(*rows[0])
+        elif (sessions := sessions_in(file)) is not None:
+            stamps = {os.fsencode(path): stamp for path, stamp in sessions.items()}
+            with self._database as database:
+                database.execute("REPLACE INTO databases VALUES (?, ?, ?)", (*key, _encode(stamps)))
+        else:
+            return None
+        self._session_stamps |= stamps
+        return [Path(os.fsdecode(path)) for path in stamps]
+
+    def _is_unchanged(self, reading: Reading, named: bool) -> bool:
+        for path, stamp in reading.stamps.items():
+            if (self._session_stamps.get(path) or stamp_of(path)) != stamp:
+                return False
+        if reading.skipped:
+            # A session in a database may have failed only because that was locked.
+            return file_stamp(reading.path) is not None
+        # In a folder, a new subagent's file is seen in the listing.
+        subagents = len(reading.stamps) - 1
+        return not named or len(parts_of(Path(os.fsdecode(reading.path)))) == subagents
 
     def _revised(self, reading: Reading) -> Reading | None:
         """After a change to prices or to a file that it borrows from. None if it must be read."""
@@ -213,13 +242,14 @@ class Index:
 
     def _forget_deleted(self, listed: Container[bytes], known: Container[bytes]) -> None:
         """Whatever is asked about, the index keeps no text of a file that has been deleted."""
-        gone = [
-            (path,)
-            for (path,) in self._database.execute("SELECT path FROM readings").fetchall()
-            if path not in listed and (path in known or not _has_file(path))
-        ]
-        with self._database as database:
-            database.executemany("DELETE FROM readings WHERE path = ?", gone)
+        for table in ("readings", "databases"):
+            gone = [
+                (path,)
+                for (path,) in self._database.execute(f"SELECT path FROM {table}").fetchall()
+                if path not in listed and (path in known or not _has_file(path))
+            ]
+            with self._database as database:
+                database.executemany(f"DELETE FROM {table} WHERE path = ?", gone)
 
 
 def _has_file(path: bytes) -> bool:
@@ -230,17 +260,6 @@ def _has_file(path: bytes) -> bool:
 def _not_in(readings: dict[bytes, Reading], paths: Iterable[bytes]) -> list[bytes]:
     covered = {path for reading in readings.values() for path in reading.stamps}
     return [path for path in paths if path not in covered]
-
-
-def _is_unchanged(reading: Reading, named: bool) -> bool:
-    for path, stamp in reading.stamps.items():
-        if stamp_of(path) != stamp:
-            return False
-    if reading.skipped:
-        # A session in a database may have failed only because that was locked.
-        return file_stamp(reading.path) is not None
-    # In a folder, a new subagent's file is seen in the listing.
-    return not named or len(parts_of(Path(os.fsdecode(reading.path)))) == len(reading.stamps) - 1
 
 
 def _borrowing(path: Path) -> tuple[dict[bytes, Stamp | None], str]:

@@ -51,9 +51,8 @@ def viewer(paths: Sequence[Path], token: str) -> ASGIApp:
         return HTMLResponse(watched(LogFile(path)).page(start.to("/"), changes))
 
     def changes(request: Request) -> Response:
-        body = watched(LogFile(file(request))).changes(
-            Address(token, request.query_params).number("since")
-        )
+        since = Address(token, request.query_params).number("since")
+        body = watched(LogFile(file(request))).changes(since)
         return Response(msgspec.json.encode(body), media_type="application/json")
 
     def refusal(request: Request, error: Exception) -> Response:
