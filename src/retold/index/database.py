@@ -117,9 +117,7 @@ class Index:
             and self._is_unchanged(old, path in named)
             and (revised := self._revised(old))
         }
-        self._update(
-            [(known[path], new) for path, new in readings.items() if new is not known[path]]
-        )
+        self._update(known, readings)
         loose = _not_in(readings, listed)
         owned = owners(loose, listed)
         readings |= self._read([owned.get(path, path) for path in loose], with_text, progress)
@@ -183,9 +181,8 @@ class Index:
 
     def _revised(self, reading: Reading) -> Reading | None:
         """After a change to prices or to a file that it borrows from. None if it must be read."""
-        if reading.shared and [*map(self._shared_stamp, reading.shared)] != [
-            *reading.shared.values()
-        ]:
+        then = reading.shared
+        if then and then != {file: self._shared_stamp(file) for file in then}:
             shared, borrowed = _borrowing(Path(os.fsdecode(reading.path)))
             if borrowed != reading.borrowed:
                 return None
@@ -198,12 +195,12 @@ class Index:
         tallied = replace(session, tallies=tallies_of(bill, session.started))
         return replace(reading, session=tallied, prices=self._prices)
 
-    def _update(self, changes: list[tuple[Reading, Reading]]) -> None:
+    def _update(self, old: dict[bytes, Reading], new: dict[bytes, Reading]) -> None:
         """Unless another command has put a later reading in the old one's place."""
         with self._database as database:
             database.executemany(
                 "UPDATE readings SET reading = ? WHERE path = ? AND reading = ?",
-                [(_encode(new), old.path, _encode(old)) for old, new in changes],
+                [(_encode(new[at]), at, _encode(old[at])) for at in new if new[at] is not old[at]],
             )
 
     def _read(
@@ -211,10 +208,9 @@ class Index:
     ) -> dict[bytes, Reading]:
         unread = [Path(os.fsdecode(path)) for path in dict.fromkeys(paths)]
         found: Iterable[tuple[Path, _Rows]] = each_file(partial(_rows_of, with_text), unread)
+        found = progress(found, len(unread), "Reading") if progress else found
         readings, batch, size = {}, [], 0
-        for _, (reading, bill, text) in (
-            progress(found, len(unread), "Reading") if progress else found
-        ):
+        for _, (reading, bill, text) in found:
             if reading.session:
                 # Not in the workers, each of which would have to load the prices.
                 reading = self._tallied(reading, reading.session, _decode_bill(bill))
@@ -232,10 +228,9 @@ class Index:
         with self._database as database:
             for reading, bill, text in batch:
                 path, id = reading.path, reading.session and reading.session.id.lower().encode()
+                row = (path, id, _encode(reading))
                 database.execute("DELETE FROM readings WHERE path = ?", (path,))
-                database.execute(
-                    "INSERT INTO readings VALUES (?, ?, ?)", (path, id, _encode(reading))
-                )
+                database.execute("INSERT INTO readings VALUES (?, ?, ?)", row)
                 database.execute("INSERT INTO bills VALUES (?, ?)", (path, bill))
                 if text:
                     database.execute("INSERT INTO texts VALUES (?, ?, ?)", (path, *text))
