@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase, translate
+from fnmatch import fnmatchcase
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
@@ -176,13 +176,13 @@ def _under(root: bytes, cache: bytes, opened: Callable[[bytes], list[bytes]]) ->
 
 
 def _matcher(patterns: Iterable[str]) -> Callable[[bytes, bytes], bool]:
-    """A test of a name and its folder. Nearly all fail it, on one match of the name."""
+    """A test of a name and its folder. Nearly all fail it on one search for fixed text."""
     split = [os.fsencode(pattern).rpartition(b"/") for pattern in patterns]
-    either = "|".join(translate(os.fsdecode(name)) for _, _, name in split) or "(?!)"
-    may_match = re.compile(os.fsencode(either)).match
+    fixed = (name.partition(b"[")[0].replace(b"?", b"*").split(b"*") for _, _, name in split)
+    may_match = re.compile(b"|".join(re.escape(max(texts, key=len)) for texts in fixed)).search
 
     def matches(name: bytes, folder: bytes) -> bool:
-        return may_match(name) is not None and any(
+        return bool(split and may_match(name)) and any(
             fnmatchcase(name, pattern) and (not above or above in folder.split(os.sep.encode()))
             for above, _, pattern in split
         )
