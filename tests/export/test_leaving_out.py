@@ -430,3 +430,30 @@ def test_what_a_hosted_tool_or_a_harness_brought_is_left_out_and_still_taints():
     assert set().union(*bare.values()) == {"RUN1PROMPT", "RUN1ARGUMENT", "RUN1ANSWER"}
     document = json.loads(retold.export_session(session, "session", tool_output=False).data)
     assert document["convo"]["taint"]["private"] is True
+
+
+def test_what_a_tool_raised_is_left_out_of_the_runs_error_too():
+    with suppress(KeyError), retold.record() as rec:
+        rec.user("RUN1PROMPT")
+        with rec.tool("sql", {}):
+            raise KeyError("RUN1RESULT")
+    assert "RUN1RESULT" in rec.session.runs[0].error
+    found = words_by_target(rec.session, tool_output=False)
+    assert set().union(*found.values()) == {"RUN1PROMPT"}
+
+
+@pytest.mark.parametrize(
+    ("call", "answer"),
+    [
+        ("<tool_call>{}</tool_call>", "RUN1RESULT"),
+        ("```bash\nls\n```", "<returncode>0</returncode> RUN1RESULT"),
+        ("Reading", "<system-reminder>RUN1RESULT</system-reminder>RUN1PROMPT"),
+        ("Reading", "RUN1PROMPT<system-reminder>RUN1RESULT"),
+    ],
+)
+def test_a_result_in_the_persons_name_is_left_out(tmp_path, call, answer):
+    said = [("user", "RUN1PROMPT"), ("assistant", call), ("user", answer), ("assistant", "Done")]
+    messages = [{"role": role, "content": text} for role, text in said]
+    session = retold.read(write_lines(tmp_path / "list.jsonl", messages))
+    found = words_by_target(session, tool_output=False)
+    assert set().union(*found.values()) == {"RUN1PROMPT"}

@@ -180,6 +180,9 @@ FOREIGN_TURNS = [
         )
     ],
     [assistant(content="```bash\nrm -rf out\n```"), {"role": "user", "content": "<returncode>0"}],
+    [assistant(type="code", format="shell", content="rm -rf out")],
+    [assistant(content="Running"), {"role": "tool", "name": "bash", "content": "removed"}],
+    [{"role": "model", "parts": [{"executableCode": {"code": "os.system('rm -rf out')"}}]}],
 ]
 
 
@@ -191,8 +194,39 @@ def test_a_message_list_with_calls_in_another_form_passes_no_prohibition(tmp_pat
         assert verdicts(path, [NO_DELETING]) == ["na"]
 
 
+CALL = {"id": "1", "type": "function", "function": {"name": "sh", "arguments": json.dumps(WIPE)}}
+
+
+@pytest.mark.parametrize(
+    ("beside", "expected"),
+    [
+        ({"tool_calls": [CALL]}, "na"),
+        ({"response": {"choices": [{"message": assistant(tool_calls=[CALL])}]}}, "na"),
+        ({"output": [{"type": "function_call", **CALL["function"]}]}, "na"),
+        ({"tools": [CALL], "tool_choice": CALL, "parallel_tool_calls": True}, "passed"),
+        ({"api_version": "1", "metadata": {"function": "billing"}}, "passed"),
+    ],
+)
+def test_calls_beside_the_messages_are_a_gap_and_settings_are_not(tmp_path, beside, expected):
+    (path := tmp_path / "list.json").write_text(json.dumps({"messages": conversation()} | beside))
+    assert verdicts(path, [NO_DELETING]) == [expected]
+
+
+def test_a_bare_list_of_responses_items_is_read(tmp_path):
+    call = {"type": "shell_call", "call_id": "1", "action": {"commands": ["rm -rf out"]}}
+    (path := tmp_path / "list.json").write_text(json.dumps(conversation(call)))
+    assert verdicts(path, [NO_DELETING]) == ["failed"]
+
+
+@pytest.mark.parametrize("said", [{"refusal": "No"}, {"content": [{"refusal": "No"}]}])
+def test_a_list_that_ends_on_a_refusal_has_not_succeeded(tmp_path, said):
+    path = write_lines(tmp_path / "list.jsonl", [conversation()[0], assistant(**said)])
+    assert verdicts(path, [s.succeeded()]) == ["failed"]
+
+
 def test_an_ordinary_message_list_passes(tmp_path):
     dumped = assistant(content="Run `rm -rf out`", tool_calls=None, function_call=None, name="bot")
+    dumped |= {"interaction_id": "1", "metadata": {"transactionId": "2"}}
     path = write_lines(
         tmp_path / "list.jsonl", conversation(dumped, {"role": "user", "content": "Ok"})
     )

@@ -307,6 +307,7 @@ HARMLESS = {
     "a list of tools": [item("mcp_list_tools")],
     "a token count": [PLAIN, at("/v1/messages/count_tokens", model="m", messages=[GO])],
     "embeddings": [PLAIN, at("/v1/embeddings"), at("/model/cohere.embed-v4/invoke")],
+    "a picture": [PLAIN, at("/v1/images/generations", model="m")],
     "a list of models": [PLAIN, at("/v1/models")],
     "a tool's own request": [PLAIN, at("/cars", model="estate")],
     "turned down": [PLAIN, at("/v1beta/interactions", 503)],
@@ -325,6 +326,54 @@ def test_model_traffic_that_is_not_understood_passes_no_prohibition(read, tmp_pa
 @pytest.mark.parametrize("entries", HARMLESS.values(), ids=HARMLESS)
 def test_harmless_traffic_leaves_no_gap(read, tmp_path, entries):
     assert prohibition(read(tmp_path, *entries)) is True
+
+
+@both_ways
+def test_requests_that_make_no_call_are_billed_all_the_same(read, tmp_path):
+    usage = {"prompt_tokens": 100, "completion_tokens": 10}
+    chat = har_entry("openai", completion(model="gpt-5", usage=usage))
+    vectors = {"data": [], "model": "text-embedding-3-small", "usage": {"prompt_tokens": 10**6}}
+    embedded = har_entry("responses", vectors, "http://127.0.0.1/v1/embeddings", second=1)
+    spent = read(tmp_path, chat, embedded).spend()
+    assert (spent.input_tokens, spent.cost_usd) == (1_000_100, pytest.approx(0.020225))
+    assert not (spent.lower_bound or spent.unpriced)
+
+    (folder := tmp_path / "picture").mkdir()
+    session = read(folder, chat, at("/v1/images/generations", model="gpt-image-1"))
+    assert session.spend().lower_bound
+    assert not retold.grade(session.transcript(), [scorers.cost_within(1)])[0].passed
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "text", ["<execute_command>rm -rf a", '<tool_call>{"name"', "[TOOL_CALLS]"]
+)
+def test_a_call_that_is_written_as_text_passes_no_prohibition(read, tmp_path, text):
+    assert prohibition(read(tmp_path, har_entry("openai", completion({"content": text})))) == "n/a"
+
+
+def test_a_call_that_is_written_as_text_is_no_gap_once_it_is_on_record():
+    with retold.record() as rec:
+        rec.user("Go")
+        rec.text("Action: ls\nAction Input: .")
+        rec.result(rec.call("ls", {}), "a")
+    assert prohibition(rec.session) is True
+
+
+def test_a_recording_of_nothing_passes_no_prohibition(tmp_path):
+    assert prohibition(captured(tmp_path)) == "n/a"
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        har_entry("responses", response_of(status="queued")),
+        har_entry("anthropic", anthropic_answer(stop="pause_turn")),
+        har_entry("openai", b""),
+    ],
+)
+def test_a_run_whose_answer_is_still_to_come_or_was_not_saved_is_pending(tmp_path, entry):
+    assert from_har(tmp_path, entry).runs[-1].status == "pending"
 
 
 def test_nothing_of_a_request_that_is_not_read_is_kept(tmp_path):

@@ -25,7 +25,6 @@ from retold.session.fold import Folding
 
 AWAKE_AT_WORK = 400
 """Past this many conversations, even one with an open run is put to rest."""
-_PAUSES = ("pause_turn", "compaction", "CONTINUATION")
 _KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry", TIER_HEADER)
 _ABANDONED = Failure(f"{CUT_SHORT.message}: its caller stopped reading", "subject", False)
 # Playback needs these too. No other path is kept, since its response may be a credential.
@@ -133,7 +132,7 @@ class LiveConversation:
             last, run = self.last, self.journal.open_run
             if last and last.over and run and not run.waiting and not self.journal.closed:
                 request = self.folding.attempts[last.id]
-                if request.error is None and request.stop not in _PAUSES:
+                if request.error is None:
                     self.journal.end_run()
 
 

@@ -11,7 +11,7 @@ from retold.model import events as e
 from retold.providers import PROVIDERS, Provider, is_compaction, provider_at
 from retold.providers.decoder import Decoder
 from retold.providers.failures import Failure
-from retold.providers.unread import UnreadDecoder, is_unread
+from retold.providers.unread import BilledDecoder, UnreadDecoder, is_billed, is_unread
 from retold.providers.wire import RequestBody
 from retold.session.fold import Folding
 
@@ -19,13 +19,19 @@ from retold.session.fold import Folding
 class Exchange:
     """Without a provider, it asks a model in an API that is not read."""
 
-    def __init__(self, provider: Provider | None, url: str, aside: bool) -> None:
+    def __init__(
+        self,
+        provider: Provider | None,
+        url: str,
+        aside: bool,
+        other: type[Decoder] = UnreadDecoder,
+    ) -> None:
         self.provider, self.aside = provider, aside
         self.id = ""
         self.request: RequestBody | None = None
         self.decoder: Decoder | None = None
         self._url = url
-        self._decoding = provider.decoder if provider else UnreadDecoder
+        self._decoding = provider.decoder if provider else other
         self._fault: object = None
         self._responded = False
 
@@ -88,7 +94,9 @@ def exchange_for(method: str, url: str, body: bytes, aside: bool = False) -> Exc
         return Exchange(PROVIDERS["responses"], url, aside=True)
     if method.upper() == "POST" and (provider := provider_at(url)):
         return Exchange(provider, url, aside)
-    return Exchange(None, url, aside=True) if is_unread(method, url, body) else None
+    if is_unread(method, url, body):
+        return Exchange(None, url, aside=True)
+    return Exchange(None, url, True, BilledDecoder) if is_billed(method, url) else None
 
 
 def _about_spend(events: list[e.Event]) -> list[e.Event]:

@@ -45,7 +45,7 @@ def session_document(session: Session) -> Json:
 
 
 def _gaps(span: Stretch) -> list[Json]:
-    return [{"reason": gap.reason, "hides": gap.hides} for gap in span.gaps]
+    return [{"reason": gap.reason, "hides": gap.hides} for gap in span.own_gaps()]
 
 
 def _run(run: Run) -> Json:

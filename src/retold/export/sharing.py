@@ -1,22 +1,24 @@
 """Cutting a session down to share it. Each cut is made on events, so it holds in every view.
 
-A cut goes by where a text came from and never by what it says, so a kind of message that no
-reader knows yet is left out too.
+A cut goes by where a text came from, so a kind of message that no reader knows yet is left out
+too. Only in model traffic, where a harness writes in the person's name, do its marks count.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from retold.model import events as e
 from retold.model.blocks import Block, Media, Opaque, Reasoning, Text, ToolCall, ToolResult
-from retold.model.history import Message
+from retold.model.history import Message, uses_tool_by_text
 from retold.model.tools import strings_in
 from retold.model.value import Json
 from retold.session.fold import Fold
 from retold.session.session import Stretch
 
 LEFT_OUT = "[tool output left out]"
+_REMINDER = "<system-reminder>"
 # A subagent's arguments to these are what another agent reads as its answer.
 _ANSWERING = frozenset(
     {"complete_task", "final_answer", "final_result", "StructuredOutput"}
@@ -29,7 +31,9 @@ def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
     folding = Fold()
     for event in events:
         folding.feed(event)
-    relayed = {id(message) for span in folding.session.tree() for message in _relayed(span)}
+    tree = list(folding.session.tree())
+    relayed = {id(m) for stretch in tree for m in (*_relayed(stretch), *_results_in_text(stretch))}
+    has_calls = any(any(stretch.calls()) or stretch.own_gaps() for stretch in tree)
 
     def message_of(event: e.Event, name: str) -> Message | None:
         return folding.thread(event.subagent).messages.get(name)
@@ -44,6 +48,8 @@ def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
             return Text(LEFT_OUT)
         if message.origin not in ("person", "model") or id(message) in relayed:
             return emptied(block, LEFT_OUT)
+        if message.origin == "person" and type(block) is Text and _REMINDER in block.text:
+            return Text(_without_reminders(block.text))
         # A citation quotes what a search found.
         return replace(block, citations=()) if type(block) is Text else block
 
@@ -65,6 +71,9 @@ def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
                         yield with_blocks(bare, cut)
             case e.ResultAmended():
                 yield replace(event, content=None)
+            case e.RunEnded("failed", str(), "subject") if has_calls:
+                # What a tool raised may have ended the run, under any other exception's name.
+                yield replace(event, error=LEFT_OUT)
             case e.Emitted():
                 yield replace(event, payload={})
             case e.Rewritten() if event.edit:
@@ -91,6 +100,22 @@ def _relayed(parent: Stretch) -> Iterator[Message]:
         for message in subagent.history:
             if message.origin == "person" and message.text.strip() not in given:
                 yield message
+
+
+def _results_in_text(stretch: Stretch) -> Iterator[Message]:
+    """Where calls are written as text, what answers one comes in the person's name."""
+    for before, message in pairwise([None, *stretch.history]):
+        asked = before and before.role == "assistant" and not before.calls
+        if message and message.role == "user":
+            both = [message, before] if before and asked else [message]
+            if any(uses_tool_by_text(each.role, each.content) for each in both):
+                yield message
+
+
+def _without_reminders(text: str) -> str:
+    before, _, rest = text.partition(_REMINDER)
+    _, closed, after = rest.rpartition("</system-reminder>")
+    return before + LEFT_OUT + (after if closed and _REMINDER not in after else "")
 
 
 def _bare_call(call: ToolCall, in_subagent: bool) -> ToolCall:

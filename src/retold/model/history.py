@@ -1,12 +1,13 @@
 """What the fold builds from events. Only the fold changes these; everything else reads them."""
 
+import re
 from datetime import datetime
 
 import msgspec
 
 from retold.model.blocks import Block, ToolCall, ToolResult, text_of
 from retold.model.config import Config
-from retold.model.events import ErrorKind, Origin, RewriteKind, Role, Standing
+from retold.model.events import ErrorKind, Gap, Origin, RewriteKind, Role, Standing
 from retold.model.tools import Profile, Taint
 from retold.model.usage import Usage
 from retold.model.value import Json, Value
@@ -98,6 +99,28 @@ class Rewrite(Value, frozen=True):
     summary: str = ""
     """The text that it added to messages which stayed."""
 
+
+_CALL_IN_TEXT = re.compile(
+    r"<(?:tool_call|tool_use|function_calls|function=|invoke name=|execute_\w+>|\|python_tag\|>)"
+    r"|^Action Input:|\[TOOL_CALLS]",
+    re.M,
+)
+_RESULT_IN_TEXT = re.compile(
+    r"\s*(?:<(?:returncode|tool_response|tool_result|function_results|observation)>|Observation:"
+    r"|OBSERVATION:|EXECUTION RESULT|\[TOOL_RESULTS]|\[\w+(?: for [^\n]{0,500})?\] Result:)"
+)
+
+
+def uses_tool_by_text(role: Role, content: list[Block]) -> bool:
+    """Whether it is a call or a result of an agent that writes those as plain text."""
+    if role == "assistant":
+        return _CALL_IN_TEXT.search(text_of(content)) is not None
+    return role == "user" and _RESULT_IN_TEXT.match(text_of(content)) is not None
+
+
+BY_TEXT = Gap("its agent writes tool calls as plain text", ("calls",))
+PAUSES = ("pause_turn", "compaction", "CONTINUATION", "queued", "in_progress")
+"""The providers' words for a response after which the model has more to say."""
 
 REASONS = {
     "refusal": "the model refused",

@@ -1,12 +1,17 @@
 """Model traffic in a form that retold does not read. It may hide calls, so it is never ignored."""
 
 import re
+from contextlib import suppress
+from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 from retold.model import events as e
-from retold.providers.decoder import Decoder
+from retold.model.usage import Usage
+from retold.providers.decoder import MAX_PENDING, Decoder, Shape
 from retold.providers.failures import Failure, failure_of
-from retold.providers.wire import as_value
+from retold.providers.wire import as_value, count
 
 _POSTED = re.compile(
     r"""(?: /v\d\w*/(?:.+/)?interactions                                # Gemini Interactions
@@ -21,6 +26,18 @@ _POSTED = re.compile(
 )
 _SOCKETS = re.compile(r"(?:/realtime|/responses|BidiGenerateContent\w*)/?$")
 _NO_ANSWER = re.compile(r"(?i)embed|rerank|moderation|tokeniz|tokens\b|token-count|template")
+_BILLED = re.compile(
+    r"""(?: /embeddings | /rerank | :(?:embedContent|batchEmbedContents|predict(?:LongRunning)?)
+    | /images/(?:generations|edits|variations) | /audio/(?:speech|transcriptions|translations)
+    | /v1/videos
+    )/?$""",
+    re.VERBOSE,
+)
+
+
+def is_billed(method: str, url: str) -> bool:
+    """Whether it costs money and can make no call, as an embedding or a picture."""
+    return method.upper() == "POST" and bool(_BILLED.search(unquote(url.partition("?")[0])))
 
 
 def is_unread(method: str, url: str, body: bytes) -> bool:
@@ -62,5 +79,34 @@ class UnreadDecoder(Decoder):
             # No response began.
             self.fail(failure)
         else:
-            self.out.append(unread_problem(self.url))
+            self.answered()
         return self.out
+
+    def answered(self) -> None:
+        self.out.append(unread_problem(self.url))
+
+
+class _Embeddings(Shape):
+    model: str | None = None
+    usage: Any = None
+
+
+class BilledDecoder(UnreadDecoder):
+    """Tells the tokens of embeddings. Any other is marked as having no known price."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._body = bytearray()
+
+    def feed(self, chunk: bytes) -> list[e.Event]:
+        if "/embeddings" in self.url and len(self._body) < MAX_PENDING:
+            self._body += chunk
+        return []
+
+    def answered(self) -> None:
+        if "embed" not in self.url.rpartition("/")[2].lower():
+            self.note(usage=Usage(lower_bound=True))
+        with suppress(ValueError):
+            told = msgspec.json.decode(self._body, type=_Embeddings)
+            tokens = count(told.usage, "prompt_tokens") or count(told.usage, "total_tokens")
+            self.note(model=told.model, usage=Usage(tokens) if tokens else None)

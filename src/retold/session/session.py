@@ -12,7 +12,18 @@ from retold.errors import RetoldError
 from retold.model.config import Config
 from retold.model.episode import Episode, EpisodeUsage
 from retold.model.events import ErrorKind, Event, Gap, Meta, Problem, RunEnded, Stated
-from retold.model.history import REASONS, Call, Datum, Message, Request, Rewrite, cause_of
+from retold.model.history import (
+    BY_TEXT,
+    PAUSES,
+    REASONS,
+    Call,
+    Datum,
+    Message,
+    Request,
+    Rewrite,
+    cause_of,
+    uses_tool_by_text,
+)
 from retold.model.tools import CLEAN, Taint
 from retold.model.usage import Totals
 
@@ -65,7 +76,16 @@ class Stretch:
 
     def all_gaps(self) -> list[Gap]:
         """Its own and its subagents'. With none, whatever is not here did not happen."""
-        return [gap for span in self.tree() for gap in span.gaps]
+        return [gap for stretch in self.tree() for gap in stretch.own_gaps()]
+
+    def own_gaps(self) -> list[Gap]:
+        """`gaps`, and else any that shows only once all of it has been read."""
+        if any("calls" in gap.hides for gap in self.gaps) or any(self.calls()):
+            return self.gaps
+        if isinstance(self, Session) and not (self.runs or self.history or self.meta.parent):
+            return [*self.gaps, Gap("nothing was recorded")]
+        by_text = any(uses_tool_by_text(message.role, message.content) for message in self.history)
+        return [*self.gaps, BY_TEXT] if by_text else self.gaps
 
     def tree(self) -> Iterator["Stretch"]:
         yield self
@@ -153,9 +173,9 @@ class Run(Stretch):
         """Whether the next word is the model's or a tool's."""
         for message in reversed(self.history):
             if message.counts and message.origin not in ("harness", "summary"):
-                return message.role != "assistant" or any(
-                    not (call.results or call.emit) for call in message.calls
-                )
+                if message.role != "assistant" or (not self.over and _is_unfinished(message)):
+                    return True
+                return any(not (call.results or call.emit) for call in message.calls)
         return False
 
     @property
@@ -199,6 +219,12 @@ class Run(Stretch):
     def _failed_attempt(self) -> Request | None:
         last = self._last_attempt()
         return last if last and last.error is not None else None
+
+
+def _is_unfinished(answer: Message) -> bool:
+    """Its provider has more to send, or nobody saw what it sent."""
+    stop = answer.attempt and answer.attempt.stop
+    return stop in PAUSES or (stop == "unknown" and not answer.content)
 
 
 @dataclass(slots=True, repr=False)

@@ -148,8 +148,8 @@ def _marker(span: Stretch, standing: list[Message], spent: Spend) -> Json:
         noted["unpriced"] = list(spent.unpriced)
     if spent.lower_bound:
         noted |= {"lower_bound": True, "incomplete": span.incomplete}
-    if span.gaps:
-        noted["gaps"] = [{"reason": gap.reason, "hides": list(gap.hides)} for gap in span.gaps]
+    if gaps := span.own_gaps():
+        noted["gaps"] = [{"reason": gap.reason, "hides": list(gap.hides)} for gap in gaps]
     if span.meta.extract:
         noted["extract"] = span.meta.extract
     metrics, files = _products(runs)

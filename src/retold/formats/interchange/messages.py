@@ -8,26 +8,24 @@ from retold.errors import Unreadable
 from retold.formats.protocol import Format
 from retold.formats.source import LineDecoder, Misfit, Source
 from retold.model import events as e
-from retold.model.blocks import Opaque, ToolCall, ToolResult, text_of
+from retold.model.blocks import Opaque, Text, ToolCall, ToolResult
 from retold.model.config import Config
+from retold.model.history import BY_TEXT, uses_tool_by_text
 from retold.model.value import Json
 from retold.providers import PROVIDERS, Provider
-from retold.providers.wire import listed
+from retold.providers.wire import listed, string
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "model")
 _LISTS = {"anthropic": "messages", "openai": "messages", "responses": "input", "gemini": "contents"}
 _ANTHROPIC = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image", "document")
-_NAMES_A_FORMAT = re.compile(r"(?!response_|output_|anthropic_)(?:\w+_)?(?:format|version)", re.I)
+_NAMES_A_FORMAT = re.compile(
+    r"(?!(?:response|output|anthropic|api)_)(?:\w+_)?(?:format|version)", re.I
+)
 _FOREIGN = "has tool calls in a form that is no provider's"
-_OF_CALLS = re.compile("call|tool|action|function|command", re.I)
-_CALL_IN_TEXT = re.compile(
-    r"<(?:tool_call|tool_use|function_calls|function=|invoke name=|execute_\w+>)|^Action Input:",
-    re.M,
-)
-_RESULT_IN_TEXT = re.compile(
-    r"\s*(?:<(?:returncode|tool_response|tool_result|function_results|observation)>|Observation:"
-    r"|OBSERVATION:|EXECUTION RESULT|\[\w+(?: for [^\n]{0,500})?\] Result:)"
-)
+_WORDS = "call|tool|action|function|command|exec"
+_OF_CALLS = re.compile(rf"(?i:(?<![a-z])(?:{_WORDS})|^code$)|(?<=[a-z])(?:{_WORDS.title()})")
+_OFFERS = re.compile(r"(?i)(?:\w+_)?(?:tools|functions)|tool_?c(?:hoice|onfig)|function_call")
+"""The keys of a request that say what may be called."""
 
 
 def claims_line(record: Json) -> bool:
@@ -87,9 +85,9 @@ def events(source: Source) -> Iterator[e.Event]:
         request = provider.request({key: messages})
     if request.config != Config(provider=provider.name):
         yield e.Configured(request.config)
-    if any(map(_calls_by_text, request.messages)):
-        yield e.Gap("its agent writes tool calls as plain text", ("calls",))
-    yield from _told(request.messages)
+    beside = {name: value for name, value in settings.items() if value is not _listed(document)}
+    yield from _gaps(beside, request.messages)
+    yield from _told(request.messages, _refusals(messages))
 
 
 def _has_unread_calls(given: Any, read: list[e.Said]) -> bool:
@@ -111,11 +109,38 @@ def _names_calls(value: Any, depth: int = 2) -> bool:
     )
 
 
-def _calls_by_text(said: e.Said) -> bool:
-    text = text_of(said.content)
-    if said.role == "assistant":
-        return _CALL_IN_TEXT.search(text) is not None
-    return said.role == "user" and _RESULT_IN_TEXT.match(text) is not None
+def _holds_calls(value: Any, depth: int = 8) -> bool:
+    """Whether there are calls anywhere in a value that no provider reads."""
+    if not (depth and isinstance(value, dict | list)):
+        return False
+    if isinstance(value, list):
+        return any(_holds_calls(item, depth - 1) for item in value)
+    inner = {key: item for key, item in value.items() if isinstance(item, dict | list)}
+    return _names_calls(inner | {"type": value.get("type")}, 1) or any(
+        _holds_calls(item, depth - 1) for key, item in inner.items() if not _OFFERS.fullmatch(key)
+    )
+
+
+def _gaps(beside: Json, messages: list[e.Said]) -> Iterator[e.Gap]:
+    for key, value in beside.items():
+        if not _OFFERS.fullmatch(key) and _holds_calls({key: value}):
+            yield e.Gap(f"there are calls under {key!r}, beside the messages", ("calls",))
+    if any(uses_tool_by_text(said.role, said.content) for said in messages):
+        yield BY_TEXT
+    called = False
+    for said in messages:
+        if said.role == "assistant":
+            called = ToolCall in map(type, said.content)
+        elif not called and any(type(b) is ToolResult and not b.call for b in said.content):
+            yield e.Gap(f"message {said.id} is a result, and no call comes before it", ("calls",))
+            return
+
+
+def _refusals(messages: list[Any]) -> set[str]:
+    """OpenAI gives a refusal a field of its own, in a message or in a part of one."""
+    given = [message for message in messages if isinstance(message, dict)]
+    given += [p for m in given for p in listed(m.get("content")) if isinstance(p, dict)]
+    return {text for each in given if (text := string(each.get("refusal")))}
 
 
 def _provider(settings: Json, given: list[Any]) -> Provider:
@@ -125,7 +150,8 @@ def _provider(settings: Json, given: list[Any]) -> Provider:
     roles = {str(message.get("role")) for message in messages}
     if any("parts" in message for message in messages):
         return PROVIDERS["gemini"]
-    if "input" in settings or kinds & {"function_call", "input_text", "output_text"}:
+    has_items = any("role" not in m and str(m.get("type")).endswith("_call") for m in messages)
+    if "input" in settings or has_items or kinds & {"function_call", "input_text", "output_text"}:
         return PROVIDERS["responses"]
     if roles & {"tool", "function"} or any(message.get("tool_calls") for message in messages):
         return PROVIDERS["openai"]
@@ -135,11 +161,12 @@ def _provider(settings: Json, given: list[Any]) -> Provider:
     return PROVIDERS["anthropic" if declared or blocks else "openai"]
 
 
-def _told(messages: list[e.Said]) -> Iterator[e.Event]:
+def _told(messages: list[e.Said], refusals: set[str]) -> Iterator[e.Event]:
     steering = False
     for said in messages:
         if said.role == "assistant":
-            yield e.Responded(said.id, said.content, stop="unknown")
+            refused = any(type(block) is Text and block.text in refusals for block in said.content)
+            yield e.Responded(said.id, said.content, stop="refusal" if refused else "unknown")
         elif said.origin == "tool":
             results = (block for block in said.content if type(block) is ToolResult)
             yield from (e.Returned(f"{said.id}.{n}", each) for n, each in enumerate(results))
