@@ -22,6 +22,7 @@ from retold.cli.output import (
 from retold.cli.paths import files_of, filter_options
 from retold.cli.recording import ignore_option
 from retold.errors import RetoldError
+from retold.home import local_path, write_private
 
 if TYPE_CHECKING:
     from retold.evals.reading.results import Result
@@ -134,7 +135,6 @@ def warn_of_secrets(count: int) -> None:
 
 def emit(pieces: Iterable[bytes], output: Path | None) -> None:
     from retold.evals.reading.layout import folder_of
-    from retold.home import write_private
 
     if output is None:
         for piece in pieces:
@@ -394,7 +394,7 @@ def score(
 
     checks, formats = Checks(expressions, files), {path: format_of(path) for path in reports}
     limits = {name: value for name, value in gate.items() if value is not None}
-    folder = Path(output).expanduser() if output else None
+    folder = local_path(output) if output else None
     if not (saved := saved_among(paths)):
         graded = _grade_logs(paths, filters, checks, limits, folder, cluster)
         _write_reports(graded, formats)

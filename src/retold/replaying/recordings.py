@@ -18,7 +18,7 @@ from retold.capture.tape import Tape
 from retold.errors import RetoldError
 from retold.formats import read
 from retold.formats.log import line_of
-from retold.home import write_private
+from retold.home import local_path, write_private
 from retold.model.events import Event, Header
 from retold.recording.recorder import Recorder, current, setting, ungraded
 from retold.replaying.masking import masked_recording
@@ -98,7 +98,7 @@ def recordings_in(
         raise RetoldError("patterns are ignored only in playback; a recording keeps everything")
     if not (given := record or playback):
         return None
-    folder = Path(given).expanduser().absolute()
+    folder = local_path(given).absolute()
     if record:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     elif not folder.is_dir():

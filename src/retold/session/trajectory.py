@@ -33,10 +33,13 @@ _TOKENS = ("input_tokens", "output_tokens")
 
 def transcript(span: Stretch) -> Transcript:
     runs = _runs(span)
-    result = Transcript(trajectory=trajectory(span))
+    result = Transcript(trajectory=(document := trajectory(span)))
     vars(result)["stretch"] = span
-    result.timing = Timing(_duration_ms(span) or 0, _first_token_ms(span))
-    result.metrics, result.files = _products(runs)
+    # These have just been worked out, and an eval makes thousands of transcripts.
+    noted = atif.marker(document.extra)
+    result.timing = Timing(noted["duration_ms"] or 0, noted.get("stated", {}).get("first_token_ms"))
+    if "files" in noted:
+        result.metrics, result.files = dict(noted["metrics"]), dict(noted["files"])
     if runs and runs[-1].error is not None:
         result.error, result.error_kind = runs[-1].error, runs[-1].error_kind
     for answer in reversed(_standing(span)):

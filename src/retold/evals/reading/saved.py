@@ -22,6 +22,7 @@ from retold.evals.reading.results import VERSION, Case, CaseRecord, Manifest, Re
 from retold.evals.reading.summary import Summary, summarise
 from retold.formats.interchange.transcript import absorb
 from retold.formats.source import Source
+from retold.home import local_path
 from retold.model.events import Meta, Problem, RunEnded, header
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
@@ -58,7 +59,7 @@ class SavedEval:
     """Reads results from the disk as they are asked for, so its size costs no memory."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if (folder := folder_of(Path(path).expanduser())) is None:
+        if (folder := folder_of(local_path(path))) is None:
             raise Unreadable(f"{path}: not a saved eval, which is a folder with {MANIFEST} in it")
         self.folder = folder
         self.manifest = manifest_in(folder)

@@ -1,39 +1,37 @@
-"""Evals with no subject: grading logs, and grading a saved eval again. Neither is changed."""
+"""Evals with no subject: grading logs, and grading a saved eval again. Neither is changed.
+
+One small log is graded in this process, so what it takes to run many is imported where it is used.
+"""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
 from retold.errors import RetoldError
-from retold.evals.defining.command import Command
 from retold.evals.defining.eval import Eval
-from retold.evals.reading.results import VERSION, Case, Gate, Manifest, Planned, Result
+from retold.evals.reading.results import VERSION, Case, Gate, Manifest, Planned, Result, Variant
 from retold.evals.reading.saved import CaseLine, SavedEval, decode_line
-from retold.evals.running.digests import check_digests
 from retold.evals.running.job import CaseOutcome, Job, Task, outcome_of, with_log_inside
-from retold.evals.running.plan import EvalPlan, cases_of, defined_in, evals_among, plans_of
-from retold.evals.running.runner import Engine, Progress, Watcher, engine, save
-from retold.evals.running.schedule import Limits
-from retold.evals.running.writer import EvalWriter, writing
 from retold.formats import read
 from retold.formats.source import printable_path
 from retold.model.sample import Sample
 from retold.model.value import Value
-from retold.processes import cores
 from retold.scoring import checks
-from retold.scoring.score import Scorer, label_of
+from retold.scoring.score import label_of
 from retold.session.fold import fold
 from retold.session.session import Session
 
-_LOGS = "logs"
-"""The name of an eval of logs."""
+if TYPE_CHECKING:
+    from retold.evals.running.runner import Watcher
+    from retold.evals.running.writer import EvalWriter
+
+_LOGS = Variant("logs")
 
 
 class Checks(Value, frozen=True):
@@ -49,35 +47,46 @@ def grade_logs(
     gate: Gate,
     output: Path | None = None,
     cluster: str | None = None,
-    progress: Watcher | None = None,
+    progress: "Watcher | None" = None,
 ) -> SavedEval:
     """Each log is a case. Without `output`, nothing is written."""
     rebuild = partial(_log_grader, given)
     job = Job(rebuild(), rebuild, keeps_logs=output is not None)
-    scorers, paths = job.evals[_LOGS].scorers, sorted(paths, key=str)
-    samples = [Sample(name, []) for name in _names(paths)]
-    (plan,) = plans_of([Eval(_LOGS, _not_run, samples, scorers)], (), (), None)
-    planned = _replanned(plan.planned, job.evals[_LOGS])
+    grader, paths = job.evals[_LOGS.eval], sorted(paths, key=str)
+    samples = {name: msgspec.json.encode(Sample(name, [])) for name in _names(paths)}
+    planned = Planned(grader.name, list(map(label_of, grader.scorers)), [_LOGS], len(paths))
     manifest = Manifest("retold-eval", VERSION, datetime.now(UTC), [planned], gate, of_logs=True)
-    tasks: Iterable[Task] = (
-        Task(case, sample, log=os.fsencode(path))
-        for (case, sample), path in zip(cases_of([plan]), paths, strict=True)
+    tasks = (
+        Task(Case(number, _LOGS, name), sample, log=os.fsencode(paths[number]))
+        for number, (name, sample) in enumerate(samples.items())
     )
+    unsaved = _Unsaved(manifest, samples, paths)
+    if len(paths) == 1 and not (output or cluster):
+        unsaved.append([job.grade_log(next(tasks).case, os.fsencode(paths[0]))])
+        return unsaved
+    from retold.evals.running.runner import Progress, engine, save
+    from retold.evals.running.schedule import Limits
+    from retold.evals.running.writer import writing
+    from retold.processes import cores
+
     # More workers than cores help only where a scorer waits, and each holds a whole session.
-    width = max(cores(), Limits().concurrency) if cluster or checks.may_wait(scorers) else cores()
-    workers: AbstractContextManager[Engine] = engine(job, Limits(width), cluster)
-    if cluster:
-        tasks = map(with_log_inside, tasks)
-    elif len(paths) == 1:
-        workers = nullcontext(partial(_without_workers, job))
-    with workers as run:
+    waits = cluster or checks.may_wait(grader.scorers)
+    limits = Limits(max(cores(), Limits().concurrency) if waits else cores())
+    with engine(job, limits, cluster) as run:
+        outcomes = run(map(with_log_inside, tasks) if cluster else tasks)
         if output is None:
-            unsaved = _Unsaved(manifest, plan, paths)
-            save(run(tasks), unsaved.append, Progress(Path(), len(paths)), progress)
+            save(outcomes, unsaved.append, Progress(Path(), len(paths)), progress)
             return unsaved
-        with writing(output, manifest, [plan]) as writer:
-            save(run(tasks), writer.append, Progress(output, len(paths), writer.earlier), progress)
+        with writing(output, _graded_by(job, manifest), unsaved.samples) as writer:
+            save(outcomes, writer.append, Progress(output, len(paths), writer.earlier), progress)
     return writer.saved
+
+
+def _log_grader(given: Checks) -> dict[str, Eval]:
+    scorers = list(map(checks.parse, given.expressions))
+    for file in given.files:
+        scorers += checks.among(checks.run_file(file), file)
+    return {_LOGS.eval: Eval(_LOGS.eval, _not_run, [], scorers)}
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -92,24 +101,14 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _log_grader(given: Checks) -> dict[str, Eval]:
-    scorers = list(map(checks.parse, given.expressions))
-    for file in given.files:
-        scorers += checks.among(checks.run_file(file), file)
-    return {_LOGS: Eval(_LOGS, _not_run, [], scorers)}
-
-
-def _without_workers(job: Job, tasks: Iterable[Task]) -> Generator[list[CaseOutcome], None, None]:
-    """Starting one takes longer than grading a small log."""
-    yield [job.grade_log(task.case, task.log) for task in tasks if task.log]
-
-
 class _Unsaved(SavedEval):
     """Results in memory. A report that shows a case reads its log again."""
 
-    def __init__(self, manifest: Manifest, plan: EvalPlan, paths: Sequence[Path]) -> None:
+    def __init__(
+        self, manifest: Manifest, samples: dict[str, bytes], paths: Sequence[Path]
+    ) -> None:
         self.folder, self.manifest, self.planned, self.problems = Path(), manifest, len(paths), []
-        self.samples, self._paths = {_LOGS: plan.samples}, paths
+        self.samples, self._paths = {_LOGS.eval: samples}, paths
         self._results: dict[int, Result] = {}
 
     def append(self, outcomes: Sequence[CaseOutcome]) -> None:
@@ -130,29 +129,38 @@ def regrade(
     output: Path,
     gate: Gate | None = None,
     cluster: str | None = None,
-    progress: Watcher | None = None,
+    progress: "Watcher | None" = None,
 ) -> SavedEval:
     """A file among the checks that defines evals gives each saved eval its namesake's scorers."""
+    from retold.evals.defining.command import STDOUT_GAP, Command
+    from retold.evals.running.runner import Progress, engine, save
+    from retold.evals.running.schedule import Limits
+    from retold.evals.running.writer import writing
+
     if saved.folder.resolve() == output.resolve():
         raise RetoldError(f"{output} is the eval to regrade. Choose another folder for the result.")
     rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
-    graders = rebuild()
-    planned = [_replanned(old, graders[old.name]) for old in saved.manifest.evals]
-    manifest = replace(saved.manifest, evals=planned, gate=gate or saved.manifest.gate)
-    plans = [EvalPlan(one, saved.samples.get(one.name, {})) for one in planned]
-    with (
-        engine(Job(graders, rebuild), Limits(), cluster) as run,
-        writing(output, manifest, plans) as writer,
-    ):
+    job = Job(rebuild(), rebuild)
+    for name, grader in job.evals.items():
+        if isinstance(grader.subject, Command) and grader.subject.result == "stdout":
+            job.gaps[name] = STDOUT_GAP
+    manifest = _graded_by(job, replace(saved.manifest, gate=gate or saved.manifest.gate))
+    with engine(job, Limits(), cluster) as run, writing(output, manifest, saved.samples) as writer:
         state = Progress(output, saved.planned, writer.earlier)
         save(run(_tasks(saved, writer)), writer.append, state, progress)
     return writer.saved
 
 
-def _replanned(old: Planned, grader: Eval) -> Planned:
-    """With no digest of code, a regraded eval is never resumed under other scorers."""
-    labels = list(map(label_of, grader.scorers))
-    return replace(old, checks=labels, code_digest="", check_digests=check_digests(grader))
+def _graded_by(job: Job, manifest: Manifest) -> Manifest:
+    """With no digest of code, it is never resumed under other scorers."""
+    from retold.evals.running.digests import check_digests
+
+    def replanned(old: Planned) -> Planned:
+        grader = job.evals[old.name]
+        labels = list(map(label_of, grader.scorers))
+        return replace(old, checks=labels, code_digest="", check_digests=check_digests(grader))
+
+    return replace(manifest, evals=list(map(replanned, manifest.evals)))
 
 
 def own_checks(saved: SavedEval) -> Checks:
@@ -169,7 +177,7 @@ def own_checks(saved: SavedEval) -> Checks:
     )
 
 
-def _tasks(saved: SavedEval, writer: EvalWriter) -> Iterator[Task]:
+def _tasks(saved: SavedEval, writer: "EvalWriter") -> Iterator[Task]:
     for result, record in saved.lines():
         if result.verdict == "skipped":
             writer.append([outcome_of(result)])
@@ -179,6 +187,9 @@ def _tasks(saved: SavedEval, writer: EvalWriter) -> Iterator[Task]:
 
 
 def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
+    from retold.evals.defining.command import Command
+    from retold.evals.running.plan import defined_in, evals_among
+
     shared = list(map(checks.parse, given.expressions))
     own: dict[str, Eval] = {}
     for file in given.files:
@@ -189,17 +200,15 @@ def _graders(names: list[str], given: Checks) -> dict[str, Eval]:
             shared += checks.among(defined, file)
     if own and (missing := [name for name in names if name not in own]):
         raise RetoldError(f"the saved eval is {missing[0]}, and the file has only {', '.join(own)}")
-    return {
-        name: _with_scorers(own[name], shared) if own else Eval(name, _not_run, [], shared)
-        for name in names
-    }
 
+    def grader(name: str) -> Eval:
+        eval = own.get(name) or Eval(name, _not_run, [])
+        # A `Command` stays, not to be run, but as it tells what its cases cannot show.
+        subject = eval.subject if isinstance(eval.subject, Command) else _not_run
+        return Eval(name, subject, [], [*eval.scorers, *shared], timeout=eval.timeout)
 
-def _with_scorers(eval: Eval, more: list[Scorer]) -> Eval:
-    """A `Command` stays, not to be run, but as it tells what its cases cannot show."""
-    subject = eval.subject if isinstance(eval.subject, Command) else _not_run
-    return Eval(eval.name, subject, [], [*eval.scorers, *more], timeout=eval.timeout)
+    return {name: grader(name) for name in names}
 
 
 def _not_run(*arguments: object) -> NoReturn:
-    raise AssertionError("a regrade runs no subject")
+    raise AssertionError("grading runs no subject")

@@ -1,4 +1,4 @@
-"""One attempt at one case, from its task to the line that is saved. Workers run this."""
+"""One case, from its task to the line that is saved: run it or read it, then grade it."""
 
 import dataclasses
 import os
@@ -12,13 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from retold.errors import Unreadable, Unrecognised
-from retold.evals.defining.command import STDOUT_GAP, Command
 from retold.evals.defining.eval import Eval
 from retold.evals.reading.results import NO_SPEND, Case, CaseRecord, Result, ScoredLog
 from retold.evals.reading.saved import decode_line, decode_record, decode_sample, session_in
 from retold.evals.running.inputs import Uses
 from retold.evals.running.spool import Spool
-from retold.evals.running.subjects import run_subject
 from retold.formats import read
 from retold.formats.log import line_of
 from retold.formats.source import printable_path
@@ -110,6 +108,8 @@ class Job:
     """The folder of the evals' file."""
     keeps_logs: bool = True
     """Whether the outcome of a case that is a log holds a copy of it."""
+    gaps: dict[str, e.Gap] = dataclasses.field(default_factory=dict)
+    """For a regrade: what the cases of an eval cannot show, which 0.1.0 did not record."""
 
     def timeout(self, task: Task) -> float:
         return self.evals[task.case.variant.eval].timeout
@@ -136,6 +136,8 @@ class Job:
         return Attempted(result, record, None if recordings.playing else retry)
 
     def _attempt(self, task: Task, spool: Spool) -> Attempted:
+        from retold.evals.running.subjects import run_subject
+
         case, eval = task.case, self.evals[task.case.variant.eval]
         session, failure = run_subject(eval, case, decode_sample(task.sample), spool)
         spool.finish(record := _record(spool.lines))
@@ -183,8 +185,8 @@ class Job:
             return outcome_of(replace(result, **_unscored(f"its record is damaged: {error}")), data)
         if result.stale or (result.log and not record.events):
             return outcome_of(result, data)
-        if _shows_only_stdout(self.evals[result.case.variant.eval].subject) and _lacks_gap(record):
-            record = replace(record, events=[*record.events[:-1], STDOUT_GAP, *record.events[-1:]])
+        if (gap := self.gaps.get(result.case.variant.eval)) and _lacks_gap(record):
+            record = replace(record, events=[*record.events[:-1], gap, *record.events[-1:]])
         session = session_in(record, result.case, sample.prompt)
         if result.log:
             sample = _sample_of(session)
@@ -289,10 +291,6 @@ def _shows_work(events: list[e.Event]) -> bool:
             if is_request or ToolCall in map(type, event.content):
                 return True
     return False
-
-
-def _shows_only_stdout(subject: object) -> bool:
-    return isinstance(subject, Command) and subject.result == "stdout"
 
 
 def _lacks_gap(record: CaseRecord) -> bool:

@@ -24,7 +24,7 @@ from retold.evals.running.plan import EvalPlan, cases_of, load_evals, plans_of
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Budget, Limits
 from retold.evals.running.writer import EvalWriter, stamp, writing
-from retold.home import data_folder
+from retold.home import data_folder, local_path
 
 if TYPE_CHECKING:
     from retold.replaying.recordings import Recordings
@@ -88,11 +88,12 @@ def run_eval(
             "retold-eval", VERSION, datetime.now(UTC), planned, gate, str(file) if file else None
         )
         name = file.stem if file else planned[0].name
-        folder = Path(output).expanduser() if output else _default_folder(name, resume)
+        folder = local_path(output) if output else _default_folder(name, resume)
+        samples = {plan.planned.name: plan.samples for plan in plans}
         budget = None if max_cost is None else Budget(max_cost)
         with (
             engine(job, Limits(concurrency, retries, budget), cluster) as run,
-            writing(folder, manifest, plans, resume, inputs) as writer,
+            writing(folder, manifest, samples, resume, inputs) as writer,
         ):
             state = Progress(folder, writer.saved.planned, writer.earlier)
             tasks = _tasks(plans, state, writer, keyless)

@@ -16,7 +16,6 @@ from retold.evals.reading.results import Manifest, Planned, digests_differ
 from retold.evals.reading.saved import SampleLine, SavedEval, manifest_in
 from retold.evals.running.inputs import Inputs
 from retold.evals.running.job import CaseOutcome
-from retold.evals.running.plan import EvalPlan
 from retold.home import write_private
 
 _SYNC_SECONDS = 1.0
@@ -69,11 +68,11 @@ class EvalWriter:
 def writing(
     folder: Path,
     manifest: Manifest,
-    plans: Sequence[EvalPlan],
+    samples: dict[str, dict[str, bytes]],
     resume: bool = False,
     inputs: Inputs | None = None,
 ) -> Iterator[EvalWriter]:
-    """Begin a saved eval or go on with one."""
+    """Begin a saved eval or go on with one. `samples` are JSON, by eval and id."""
     from filelock import FileLock, Timeout
 
     if not resume:
@@ -93,7 +92,7 @@ def writing(
                 _refuse_changed_inputs(folder, inputs)
             manifest = msgspec.structs.replace(manifest, created_at=saved.created_at)
         else:
-            _begin(folder, plans)
+            _begin(folder, samples)
         if inputs:
             write_private(folder / INPUTS, msgspec.json.encode(inputs.digests) + b"\n")
         # Last, since it is what makes the folder a saved eval.
@@ -126,14 +125,14 @@ def stamp(moment: datetime) -> str:
     return f"{moment:%Y%m%d-%H%M%S-%f}"[:-3]
 
 
-def _begin(folder: Path, plans: Sequence[EvalPlan]) -> None:
+def _begin(folder: Path, samples: dict[str, dict[str, bytes]]) -> None:
     for name in (MANIFEST, CASES, SAMPLES, INPUTS):
         if (folder / name).exists():
             raise RetoldError(f"{folder} already holds {name}. Choose another folder.")
     lines, encoder = bytearray(), msgspec.json.Encoder()
-    for plan in plans:
-        for sample in plan.samples.values():
-            encoder.encode_into(SampleLine(plan.planned.name, msgspec.Raw(sample)), lines, -1)
+    for eval, by_id in samples.items():
+        for sample in by_id.values():
+            encoder.encode_into(SampleLine(eval, msgspec.Raw(sample)), lines, -1)
             lines += b"\n"
     write_private(folder / SAMPLES, bytes(lines))
     write_private(folder / CASES, b"")
