@@ -19,8 +19,7 @@ from msgspec.structs import replace
 
 import retold
 from retold.capture.clients import answered_by
-from retold.capture.patches import Patch, canonical, patch_between, patched
-from retold.capture.tape import Answer, Tape
+from retold.capture.tape import Answer, Patch, Tape, canonical, patch_between, patched
 from retold.conversations import exchange
 from retold.model.events import Exchanged
 from retold.providers.openai import ChatDecoder

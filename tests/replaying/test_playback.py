@@ -19,7 +19,7 @@ from mock_provider import MockProvider, Reply
 from support import ROOT, cli
 
 import retold
-from retold.capture.patches import canonical
+from retold.capture.tape import canonical
 from retold.replaying.player import differences
 
 

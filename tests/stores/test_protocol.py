@@ -1,7 +1,6 @@
 """What every store must do. To put another through it, add it to the `store` fixture."""
 
 import asyncio
-import os
 from contextlib import aclosing, closing
 
 import httpx2

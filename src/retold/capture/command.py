@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from retold.capture.proxy import Proxy
 from retold.capture.tape import Answerer
@@ -38,25 +37,34 @@ class Logs:
         one = path.is_file() or (path.suffix.lower() == ".jsonl" and not path.is_dir())
         self._new_file = LogFile(path) if one and not path.exists() else None
         if one:
-            self.traffic = Traffic.into(self.open(record(output)), ends_runs=True)
+            self.traffic = Traffic.into(self._opened(record(output)), ends_runs=True)
             return
         if isinstance(store := open_store(output), Folder):
             # If it cannot be made, the program is not started.
             store.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.traffic = Traffic(Router(lambda: _InOwnLog(self, store, new_uuid())))
+        self.traffic = Traffic(Router(lambda: self._conversation(store, new_uuid())))
 
     @property
     def written(self) -> list[Log]:
         """Those that are closed, and that anything was added to."""
         return [log for log, grown in self._grown.items() if grown]
 
-    def open(self, recording: Recording) -> Journal:
+    def _conversation(self, store: Store, name: str) -> LiveConversation:
+        def put_away() -> Callable[[], LiveConversation]:
+            self._close(journal)
+            return partial(self._conversation, store, name)
+
+        conversation = LiveConversation(journal := self._opened(record(name, store=store)))
+        conversation.put_away = put_away
+        return conversation
+
+    def _opened(self, recording: Recording) -> Journal:
         journal = journal_of(recording.open())
         self._open[journal] = recording, journal.log.seq
         self._grown.setdefault(recording.log, False)
         return journal
 
-    def close_one(self, journal: Journal, end: RunEnded | None = None) -> None:
+    def _close(self, journal: Journal, end: RunEnded | None = None) -> None:
         recording, seq = self._open.pop(journal)
         # A provider's failure says better than an exit status what became of a run.
         last = journal.last_request()
@@ -71,19 +79,7 @@ class Logs:
         with self.traffic.lock, ExitStack() as closing:
             self.traffic.closed = True
             for journal in self._open:
-                closing.callback(self.close_one, journal, end)
-
-
-class _InOwnLog(LiveConversation):
-    """While it rests, it holds neither memory nor an open file."""
-
-    def __init__(self, logs: Logs, store: Store, name: str) -> None:
-        super().__init__(logs.open(record(name, store=store)))
-        self._logs, self._place = logs, (store, name)
-
-    def put_away(self) -> Callable[[], Self]:
-        self._logs.close_one(self.journal)
-        return partial(type(self), self._logs, *self._place)
+                closing.callback(self._close, journal, end)
 
 
 _FROM_KEYS = ("SIGINT", "SIGQUIT", "SIGBREAK")

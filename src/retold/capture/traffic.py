@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from retold.capture.tape import MAX_BODY, Answer, Ask, Tape, TapeWriter
 from retold.conversations.exchange import exchange_for
-from retold.conversations.router import Router
+from retold.conversations.router import AWAKE_AT_WORK, Conversation, Router
 from retold.errors import Unreadable
 from retold.model import events as e
 from retold.model.tools import strings_in
@@ -21,10 +21,7 @@ from retold.providers.gemini import TIER_HEADER
 from retold.providers.wire import RequestBody, without_credentials
 from retold.recording.faults import describe
 from retold.recording.journal import Journal
-from retold.session.fold import Folding
 
-AWAKE_AT_WORK = 400
-"""Past this many conversations, even one with an open run is put to rest."""
 _KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry", TIER_HEADER)
 _ABANDONED = Failure(f"{CUT_SHORT.message}: its caller stopped reading", "subject", False)
 # Playback needs these too. No other path is kept, since its response may be a credential.
@@ -43,7 +40,11 @@ class Intercepted:
 
     def __init__(self, request: httpx2.Request, aside: bool) -> None:
         path = request.url.path
-        self.exchange = exchange_for(request.method, path, _content(request), aside)
+        try:
+            content = request.content
+        except httpx2.RequestNotRead:
+            content = b""
+        self.exchange = exchange_for(request.method, path, content, aside)
         self.kept = bool((self.exchange and self.exchange.provider) or _BESIDE.search(path))
         """Whether a log keeps its bytes."""
         body, self.secrets = _body_and_secrets(request) if self.kept else (None, set())
@@ -63,13 +64,6 @@ def _body_and_secrets(request: httpx2.Request) -> tuple[Any, set[str]]:
     return body, secrets
 
 
-def _content(request: httpx2.Request) -> bytes:
-    try:
-        return request.content
-    except httpx2.RequestNotRead:
-        return b""
-
-
 def _body(request: httpx2.Request) -> Any:
     """None where it is not JSON, and so nobody can say which part of it is a credential."""
     try:
@@ -86,26 +80,25 @@ def _words(texts: Iterable[str]) -> set[str]:
     return {word for word in words if len(word) >= 12 and not word.startswith("application/")}
 
 
-class LiveConversation:
+class LiveConversation(Conversation):
     """One that is being recorded. With `ends_runs`, nobody else says when a run is over."""
 
     def __init__(self, journal: Journal, ends_runs: bool = True) -> None:
+        super().__init__(journal.log.fold, journal.subagent_id)
+        self.put_away: Callable[[], Callable[[], Self]] | None = None
+        """Frees its memory and its log while it rests."""
         self.journal, self.lock, self.ends_runs = journal, journal.lock, ends_runs
         self.last: LiveExchange | None = None
         """The latest that was no aside."""
         self.tape = TapeWriter()
         # A resumed log's next request builds on its last, and so does its next aside.
-        requests, tape = self.folding.attempts, Tape(self.folding.session.events)
+        requests, tape = journal.folding.attempts, Tape(journal.session.events)
         own = (event for event in tape.exchanges if event.subagent is None)
         last = {not (r := requests.get(event.attempt)) or r.aside: event for event in own}
         for aside, event in last.items():
             with suppress(Unreadable):
                 if ask := tape.ask(event):
                     self.tape.build_on(event.fingerprint, ask.body, aside)
-
-    @property
-    def folding(self) -> Folding:
-        return self.journal.folding
 
     def make_way_for(self, request: RequestBody) -> bool:
         if (last := self.last) is None or last.over or last.exchange is None:
@@ -122,10 +115,7 @@ class LiveConversation:
     def rest(self, awake: int) -> Callable[[], Self] | None:
         if self.journal.unfinished or (self.journal.open_run and awake <= AWAKE_AT_WORK):
             return None
-        return self.put_away()
-
-    def put_away(self) -> Callable[[], Self]:
-        return lambda: self
+        return self.put_away() if self.put_away else lambda: self
 
     def end_run_if_answered(self) -> None:
         with self.lock:

@@ -27,7 +27,7 @@ def additions(folding: Folding, request: RequestBody, attempt: str) -> list[e.Ev
 
     The ids of new messages begin with the attempt's, which must be unique in the session.
     """
-    change = _Change(folding, request, attempt)
+    change = _Difference(folding, request, attempt)
     events: list[e.Event] = []
     if request.previous and not change.found:
         message = f"a request follows response {request.previous}, which was not recorded"
@@ -80,7 +80,7 @@ def _stored_conversation(config: Config) -> object:
     return settings_of(config, "responses").get("conversation")
 
 
-class _Change:
+class _Difference:
     """The convo before and after one request."""
 
     def __init__(self, folding: Folding, request: RequestBody, name: str) -> None:

@@ -295,7 +295,7 @@ class _Gap:
     def _owners(self, message: Said) -> list[tuple[int | None, Block]]:
         blocks = message.content
         if message.origin == "tool":
-            # Results come in any order. Take them in the convo's, and those that are news last.
+            # Results come in any order. Take them in the convo's, and those that are new last.
             return [self._find(block) for block in sorted(blocks, key=self._next_place)]
         found = [self._find(block) for block in blocks]
         owner = next((place for place, _ in found if place is not None), None)

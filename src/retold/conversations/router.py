@@ -4,8 +4,8 @@ This alone decides it for the client, the proxy and HAR files, and it does no I/
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, suppress
-from typing import Generic, Protocol, Self, TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Generic, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,28 +14,34 @@ from retold.conversations.matching import answers
 from retold.model import events as e
 from retold.providers.wire import RequestBody
 from retold.session.diff import Turn
-from retold.session.fold import Folding
+from retold.session.fold import Fold, Folding
 from retold.session.session import Session
 
-AWAKE = 64
-"""Past this number, the conversations that have been quiet longest are asked to rest."""
+AWAKE, AWAKE_IN_MEMORY, AWAKE_AT_WORK = 64, 256, 400
+"""Past the first number, the conversations that have been quiet longest are put to rest. Those
+of a file wait for the second, and those with an open run for the third."""
 
 
-class Conversation(Protocol):
-    """What the router needs of a conversation, wherever that is recorded."""
+class Conversation:
+    """One session or subagent of a fold. One that is still being recorded has more to say."""
+
+    lock: AbstractContextManager[object] = nullcontext()
+    """While it is held, nothing is added."""
+
+    def __init__(self, fold: Fold, subagent: str | None) -> None:
+        self._fold, self.subagent = fold, subagent
 
     @property
-    def lock(self) -> AbstractContextManager[object]:
-        """While it is held, nothing is added."""
-
-    @property
-    def folding(self) -> Folding: ...
+    def folding(self) -> Folding:
+        return self._fold.thread(self.subagent)
 
     def make_way_for(self, request: RequestBody) -> bool:
         """Whether no response is on its way, once one that its caller has left is cut short."""
+        return True
 
     def rest(self, awake: int) -> Callable[[], Self] | None:
         """Let go of what it holds, and return how to get it back. None to stay awake."""
+        return (lambda: self) if awake > AWAKE_IN_MEMORY else None
 
 
 C = TypeVar("C", bound=Conversation)

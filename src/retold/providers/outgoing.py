@@ -71,7 +71,7 @@ def _written(
     return written, sorted(mending.repairs, key=lambda repair: repair.index)
 
 
-Slot = tuple[int, int]
+BlockAt = tuple[int, int]
 """A block's message and its index there."""
 
 
@@ -81,9 +81,9 @@ class _Mending:
         self.repairs: list[Repair] = []
         self.emits = {spec.name for spec in config.tool_specs if spec.emit}
         self.ids: set[str] = set()
-        self.results: dict[Slot, list[Slot]] = {}
-        self.callers: dict[Slot, Slot] = {}
-        waiting: dict[str | None, list[Slot]] = {}
+        self.results: dict[BlockAt, list[BlockAt]] = {}
+        self.callers: dict[BlockAt, BlockAt] = {}
+        waiting: dict[str | None, list[BlockAt]] = {}
         for at, message in enumerate(convo):
             for index, block in enumerate(message.content):
                 if type(block) is ToolCall:
@@ -150,15 +150,15 @@ class _Mending:
             self._note(turn[-1], "it ends in reasoning that led to nothing; left out")
         return [Said("", blocks, "assistant"), Said("", results), Said("", media)]
 
-    def _block(self, place: Slot) -> Any:
+    def _block(self, place: BlockAt) -> Any:
         return self.convo[place[0]].content[place[1]]
 
-    def _ran_there(self, call: Slot) -> bool:
+    def _ran_there(self, call: BlockAt) -> bool:
         """Whether the provider ran the call."""
         roles = [self.convo[at].role for at, _ in self.results[call]]
         return "assistant" in roles or (self._block(call).server and not roles)
 
-    def _resent(self, call: Slot) -> bool:
+    def _resent(self, call: BlockAt) -> bool:
         """A provider takes back its own calls: the finished ones, and one that it paused at."""
         block, answers = self._block(call), self.results[call]
         later = self.convo[call[0] + 1 : call[0] + 3]
@@ -195,7 +195,7 @@ class _Mending:
         extra = None if call.server else call.extra
         return ToolCall(id, name, arguments, extra=extra)
 
-    def _result(self, call: Slot, id: str, turn_end: int, media: list[Block]) -> ToolResult:
+    def _result(self, call: BlockAt, id: str, turn_end: int, media: list[Block]) -> ToolResult:
         block, places = self._block(call), self.results[call]
         if not places:
             if block.name in self.emits:

@@ -103,13 +103,13 @@ class Journal:
         """The prompts and requests that were not captured."""
         self.metrics: dict[str, float] = {}
         self.files: dict[str, str] = {}
-        self._subagent = meta.id if meta.parent and log.seq else None
+        self.subagent_id = meta.id if meta.parent and log.seq else None
         self._channel = plain_text(channel)
         self._ids = 0
         # A log that has begun is resumed, unless this is a subagent in it.
         if meta.parent or not log.seq:
-            log.write(e.header(meta), None, self._subagent)
-        self.lagging = log.fold.thread(self._subagent)
+            log.write(e.header(meta), None, self.subagent_id)
+        self.lagging = log.fold.thread(self.subagent_id)
         """As `folding`, at no cost, but it may lack the text of the latest deltas."""
         self._inherited_run = self.lagging.run
         """The last run of the log that was resumed, which no new subagent belongs to."""
@@ -118,7 +118,7 @@ class Journal:
     def folding(self) -> Folding:
         """The fold's state, for looking things up by id."""
         with self.lock:
-            return self.log.fold.thread(self._subagent)
+            return self.log.fold.thread(self.subagent_id)
 
     @property
     def session(self) -> Session:
@@ -160,7 +160,7 @@ class Journal:
     def write(self, event: e.Event) -> None:
         """Record an event as it is. The caller holds the lock."""
         self._insist_open()
-        self.log.write(event, self.open_run.id if self.open_run else None, self._subagent)
+        self.log.write(event, self.open_run.id if self.open_run else None, self.subagent_id)
 
     def start_run(self, id: object = None, channel: str | None = None) -> str:
         with self.lock:
@@ -170,7 +170,7 @@ class Journal:
                 self.end_run(replace(_natural_end(run), time=run.last_active_at))
             self._insist_open()
             started = e.RunStarted(run_id, plain_text(channel) if channel else self._channel)
-            self.log.write(started, run_id, self._subagent)
+            self.log.write(started, run_id, self.subagent_id)
             self.open_run = self.lagging.run
             return run_id
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -82,19 +83,15 @@ class Recording:
 
     def close(self, error: BaseException | e.RunEnded | None = None) -> None:
         """End the open run, as failed or interrupted if there is an `error`, and free the log."""
-        try:
+        with closing(self._writer):
             self._recorder.close(error)
-        finally:
-            self._writer.close()
 
     def __enter__(self) -> Recorder:
         return self.open().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
+        with closing(self._writer):
             self._recorder.__exit__(kind, error, traceback)
-        finally:
-            self._writer.close()
 
     async def __aenter__(self) -> Recorder:
         import asyncio

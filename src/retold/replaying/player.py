@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from retold.capture.patches import canonical, in_common
-from retold.capture.tape import Answer, Ask, Tape, refusal
+from retold.capture.tape import Answer, Ask, Tape, canonical, in_common, refusal
 from retold.errors import RetoldError
 from retold.model.events import Event, Exchanged
 from retold.model.secrets import MASK, Masker

@@ -16,17 +16,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from retold.errors import RetoldError, Unreadable
-from retold.formats import file_of, recognise, stamp_of
+from retold.formats import Source, Stamp, file_of, recognise, stamp_of
 from retold.formats.log import has_writer, line_of, lines_of, lock_path
-from retold.formats.source import (
-    MAX_LINE,
-    TOO_LONG,
-    Source,
-    Stamp,
-    file_stamp,
-    lines_in,
-    printable_path,
-)
+from retold.formats.source import MAX_LINE, TOO_LONG, file_stamp, lines_in, printable_path
 from retold.home import sync_folder, write_private
 from retold.model.events import Event, RunEnded
 from retold.stores import BadName, Busy, Lines, Unwritable
@@ -50,9 +42,8 @@ class Folder:
             return {}
         with os.scandir(self.path) as entries:
             files = [entry for entry in entries if entry.is_file(follow_symlinks=False)]
-        named = ((file.name.removesuffix(".jsonl"), file) for file in files)
-        logs = ((name, file) for name, file in named if name != file.name and _NAME.fullmatch(name))
-        return _latest_first({name: file_stamp(file.path) for name, file in logs})
+        logs = {f.name.removesuffix(".jsonl"): f for f in files if f.name.endswith(".jsonl")}
+        return _latest_first({n: file_stamp(f.path) for n, f in logs.items() if _NAME.fullmatch(n)})
 
     def log(self, name: str) -> "LogFile":
         if not _NAME.fullmatch(name):
@@ -165,11 +156,9 @@ class LogFile:
             return
         try:
             with _locked(self.path):
-                for file in (_draft_of(real), real):
+                # The lock goes while it is held, or it could be the next writer's that goes.
+                for file in (_draft_of(real), real, *([] if os.name == "nt" else [lock])):
                     file.unlink(missing_ok=True)
-                # While it is held, or the next writer's lock could be the one that is removed.
-                if os.name != "nt":
-                    lock.unlink()
         except OSError as error:
             raise Unwritable(f"{self}: the log cannot be deleted ({error.strerror})") from None
         if os.name == "nt":
@@ -187,24 +176,27 @@ class LogFile:
 
     def _insist_ours(self, otherwise: str) -> None:
         try:
-            if not self.path.exists():
-                return
-            if not self.path.is_file():
+            if self.path.exists() and not self.path.is_file():
                 raise Unwritable(f"{self}: not a file. Name a log, such as run.jsonl.")
-            with self.path.open("rb") as file:
-                start = file.read(4096).strip(b"\0\r\n")
+            if is_ours(self.path) is False:
+                raise Unreadable(f"{self}: not a retold log, so {otherwise}")
         except OSError as error:
             raise _unwritable(self.path, error) from None
-        # A crash of the machine can leave nothing but part of the header.
+
+
+def is_ours(path: Path) -> bool | None:
+    """Whether a file is our own lines, not compressed. None if there is too little to tell."""
+    try:
+        with path.open("rb") as file:
+            start = (raw := file.read(4096)).strip(b"\0\r\n")
+        # A crash of the machine can leave nothing but NULs, or part of the header.
         if _HEADER.startswith(start[: len(_HEADER)]):
-            return
-        with suppress(Unreadable):
-            if (
-                start.startswith((b'{"', BOM_UTF8))
-                and recognise(Source(self.path)).name == "retold"
-            ):
-                return
-        raise Unreadable(f"{self}: not a retold log, so {otherwise}")
+            return len(raw) >= len(_HEADER) or None
+        return start.startswith((b'{"', BOM_UTF8)) and recognise(Source(path)).name == "retold"
+    except FileNotFoundError:
+        return None
+    except Unreadable:
+        return False
 
 
 def _mark(file: IO[bytes], at: int) -> tuple[int, bytes]:

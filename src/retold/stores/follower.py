@@ -5,19 +5,19 @@ end is a guess, so if the log grows after all, it is read again from its start.
 """
 
 import time
-from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from retold.errors import Unreadable
-from retold.formats import Bookmark, Source, Stamp, file_of, parts_of, recognise, stamp_of
+from retold.formats import Bookmark, Stamp, file_of, parts_of, stamp_of
 from retold.formats.log import Reader
-from retold.model.events import Event, Problem
+from retold.model.events import Event
 from retold.session.fold import fold
 from retold.session.session import Session
 from retold.stores import Log
+from retold.stores.folder import is_ours
 
 CHECK_WRITER = 0.5
 """Seconds between checks that the writer of a quiet log is alive."""
@@ -99,25 +99,31 @@ class Follower:
         return events
 
     def _read_file(self, path: Path) -> Update:
+        if self._bookmark is None:
+            self._stamps = [stamp_of(path)]
+            with suppress(OSError):
+                if (ours := is_ours(path)) is None:
+                    return Update([], True, False)
+                if ours:
+                    self._file = None
+                    return self._read_lines()
         stamps = [stamp_of(file) for file in (path, *parts_of(path))]
-        if stamps == self._stamps:
+        if self._bookmark and stamps == self._stamps:
             return Update([], False, time.time() - self._written < QUIET)
         if self.guessed:
             self._restart()
-        bookmark, self._bookmark, self._stamps = self._bookmark, None, stamps
-        with _unless_new(file_of(path)):
-            if bookmark is None and _is_our_lines(file_of(path)):
-                self._file = None
-                return self._read_lines()
-            bookmark = bookmark or Bookmark(path)
-            (events, again), self._bookmark = bookmark.read(), bookmark
+        self._stamps, self._bookmark = stamps, self._bookmark or Bookmark(path)
+        begun = _has_begun(file := file_of(path))
+        try:
+            events, again = self._bookmark.read()
             # A database changes without its main file.
-            self._written = file_of(path).stat().st_mtime if again else time.time()
-            events = [e for e in events if type(e) is not Problem or e.kind != "unfinished"]
-            return Update(events, again, time.time() - self._written < QUIET)
-        self._restart()
-        self._stamps = stamps
-        return Update([], True, False)
+            self._written = file.stat().st_mtime if again else time.time()
+        except (Unreadable, OSError) as error:
+            if begun and file.exists():
+                raise Unreadable(str(error)) from None
+            self._bookmark = None
+            return Update([], True, False)
+        return Update(events, again, time.time() - self._written < QUIET)
 
 
 def session_in(log: Log) -> Session:
@@ -125,25 +131,10 @@ def session_in(log: Log) -> Session:
     return fold(Follower(log).read().events)
 
 
-@contextmanager
-def _unless_new(path: Path) -> Iterator[None]:
-    """Excuse a file that is still to be made, is empty, or has only half of its first line."""
-    begun = False
-    with suppress(OSError), path.open("rb") as file:
-        begun = file.readline(2**20).endswith(b"\n") or bool(file.read(1))
+def _has_begun(path: Path) -> bool:
+    """Not a file that is still to be made, is empty, or has only half of its first line."""
     try:
-        yield
-    except FileNotFoundError:
-        pass
+        with path.open("rb") as file:
+            return file.readline(2**20).endswith(b"\n") or bool(file.read(1))
     except OSError as error:
-        raise Unreadable(f"{path}: {error.strerror or error}") from None
-    except Unreadable:
-        if begun:
-            raise
-
-
-def _is_our_lines(path: Path) -> bool:
-    """Whether it is a retold log that is not compressed."""
-    with path.open("rb") as file:
-        start = file.read(4096).lstrip(BOM_UTF8)
-    return start.startswith(b'{"') and recognise(Source(path)).name == "retold"
+        return not isinstance(error, FileNotFoundError)

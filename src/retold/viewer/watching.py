@@ -13,7 +13,7 @@ from retold.stores import Log
 from retold.stores.follower import Follower
 
 
-class _Part(NamedTuple):
+class _Drawn(NamedTuple):
     source: PageRow | Html
     html: Html
     revision: int
@@ -27,7 +27,7 @@ class Watched:
         self._lock = threading.Lock()
         self._follower = Follower(log)
         self._fold = Fold()
-        self._parts: dict[str, _Part] = {}
+        self._parts: dict[str, _Drawn] = {}
         self._order: list[str] = []
         self._revision = self._reordered = self._drawn = 0
         self._rest_until = 0.0
@@ -74,10 +74,10 @@ class Watched:
             old = self._parts.get(id)
             if old is not None and old.source == source:
                 # The new source is kept, so that an earlier reading of the file can be freed.
-                parts[id] = _Part(source, old.html, old.revision)
+                parts[id] = _Drawn(source, old.html, old.revision)
             else:
                 html = source if isinstance(source, bytes) else source.html()
-                parts[id], self._revision = _Part(source, html, revision), revision
+                parts[id], self._revision = _Drawn(source, html, revision), revision
         if list(shown) != self._order:
             self._order, self._reordered, self._revision = list(shown), revision, revision
         self._parts = parts

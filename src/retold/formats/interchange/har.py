@@ -5,27 +5,23 @@ for a title, becomes a subagent.
 """
 
 import base64
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from retold.conversations.exchange import Exchange, exchange_for
-from retold.conversations.router import Router, leading_events
+from retold.conversations.router import Conversation, Router, leading_events
 from retold.errors import Unreadable
 from retold.formats.protocol import Format
 from retold.formats.source import Source
 from retold.model import events as e
 from retold.model.value import Value, moment
 from retold.providers.failures import CUT_SHORT, Failure
-from retold.providers.wire import RequestBody, listed
-from retold.session.fold import Fold, Folding
-
-MAX_OPEN = 256
-"""A request is tried against this many conversations, before any is put to rest."""
+from retold.providers.wire import listed
+from retold.session.fold import Fold
 
 
 class Body(Value, frozen=True):
@@ -73,7 +69,7 @@ def claims(document: Any) -> bool:
 
 
 def events(source: Source) -> Iterator[e.Event]:
-    reader = _Reader(source.stem.partition(".har")[0], source.name)
+    reader = _HarReader(source.stem.partition(".har")[0], source.name)
     exchanges = []
     for number, given in enumerate(source.document["log"]["entries"], 1):
         try:
@@ -104,36 +100,17 @@ def events(source: Source) -> Iterator[e.Event]:
     yield from leading_events(session) or session.events
 
 
-class _SavedConversation:
-    """All of it is in memory, and no response is on its way."""
-
-    lock = nullcontext()
-
-    def __init__(self, fold: Fold, subagent: str | None) -> None:
-        self.subagent, self.begun = subagent, False
-        self._fold = fold
-
-    @property
-    def folding(self) -> Folding:
-        return self._fold.thread(self.subagent)
-
-    def make_way_for(self, request: RequestBody) -> bool:
-        return True
-
-    def rest(self, awake: int) -> Callable[[], Self] | None:
-        return (lambda: self) if awake > MAX_OPEN else None
-
-
-class _Reader:
+class _HarReader:
     def __init__(self, name: str, file: str) -> None:
         self.name, self.file = name, file
         self.fold = Fold()
         self._router = Router(self._new)
         self._number = 0
+        self._begun: set[str | None] = set()
 
-    def _new(self) -> _SavedConversation:
+    def _new(self) -> Conversation:
         subagent = f"{self.name}-{self._number}" if self._router.awake else None
-        return _SavedConversation(self.fold, subagent)
+        return Conversation(self.fold, subagent)
 
     def problem(self, number: int, message: str, lost: bool = False) -> e.Problem:
         kind: Any = "damaged" if lost else "missing"
@@ -146,13 +123,13 @@ class _Reader:
         request = None if exchange.aside else exchange.request
         conversation = self._router.place(request) if request else self._router.latest()
         subagent = conversation.subagent
-        if not conversation.begun and exchange.provider:
+        if subagent not in self._begun and exchange.provider:
             parent = e.Parent(self.name) if subagent else None
             meta = e.Meta(subagent or self.name, "har", created_at=began, parent=parent)
             model = request.config.model if request else None
             header = e.header(replace(meta, provider=exchange.provider.name, model=model))
             self._fold([header], subagent, began, number)
-            conversation.begun = True
+            self._begun.add(subagent)
         self._fold(exchange.open(conversation.folding, str(number)), subagent, began, number)
         took = timedelta(milliseconds=0 if exchange.aside else min(max(entry.time or 0, 0), 1e9))
         self._fold(
