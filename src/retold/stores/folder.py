@@ -8,6 +8,7 @@ records ever waits for the disk.
 import os
 import re
 import threading
+import time
 from codecs import BOM_UTF8
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -82,17 +83,22 @@ class Files:
 
     def __init__(self, listing: Callable[[], Mapping[str, Path]]) -> None:
         self._listing = listing
+        self._last: tuple[Mapping[str, Path], float] = {}, 0.0
         self._secret = os.urandom(32)
 
     def list(self) -> dict[str, Hashable]:
-        paths = self._listing()
+        paths, _ = self._last = self._listing(), time.monotonic()
         on_disk = _latest_first({name: file_stamp(file_of(path)) for name, path in paths.items()})
         return {name: stamp_of(paths[name]) for name in on_disk}
 
     def log(self, name: str) -> "LogFile":
-        if (path := self._listing().get(name)) is None:
+        paths, listed_at = self._last
+        # A search asks for every log in turn, and to list them is slow.
+        if name not in paths or time.monotonic() - listed_at > 1:
+            paths, _ = self._last = self._listing(), time.monotonic()
+        if name not in paths:
             raise BadName("there is no such session")
-        return LogFile(path)
+        return LogFile(paths[name])
 
     def secret(self) -> bytes:
         return self._secret
