@@ -103,7 +103,8 @@ class Feed(Generic[T]):
         return [(frame, self.encode(frame)) for frame in frames], again
 
     def _add(self, frames: list[tuple[Frame, T]], again: bool) -> None:
-        if again:
+        # Or each who comes to wait for a log would wake all who are waiting.
+        if replaced := again and self.entries:
             self._clear()
         for place, (frame, encoded) in enumerate(frames, len(self.entries)):
             if place == self.resting:
@@ -113,7 +114,7 @@ class Feed(Generic[T]):
             self.entries.append((frame.channel, encoded))
             self.cursors.append(frame.id)
             self.places[frame.id] = place + 1
-        if frames or again:
+        if frames or replaced:
             self._wake()
 
     def _wake(self) -> None:
