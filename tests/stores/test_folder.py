@@ -84,6 +84,7 @@ def test_a_url_is_refused_and_not_repeated(use, url, tmp_path, monkeypatch):
         ["record", "-o", URL, "--", sys.executable, "-c", "open('ran', 'w')"],
         ["record", "-o", f"{URL}.jsonl", "--", sys.executable, "-c", "open('ran', 'w')"],
         ["export", "a.jsonl", "--to", "retold", "-o", URL],
+        ["score", "a.jsonl", "-c", "succeeded()", "-o", URL],
         ["show", URL],
         ["ls", URL],
         ["serve", URL],
