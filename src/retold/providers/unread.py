@@ -9,7 +9,8 @@ import msgspec
 
 from retold.model import events as e
 from retold.model.usage import Usage
-from retold.providers.decoder import MAX_PENDING, Decoder, Shape
+from retold.model.value import Shape
+from retold.providers.decoder import MAX_PENDING, Decoder
 from retold.providers.failures import Failure, failure_of
 from retold.providers.wire import as_value, count
 
