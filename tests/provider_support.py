@@ -56,16 +56,16 @@ class Tape:
     """One conversation being recorded."""
 
     def __init__(self, provider="openai", events=()):
-        self.provider, self.folding, self.numbers = PROVIDERS[provider], Fold(), count(1)
+        self.provider, self.fold, self.numbers = PROVIDERS[provider], Fold(), count(1)
         self.feed(*events or [e.header(e.Meta("s"))])
 
     @property
     def session(self):
-        return self.folding.session
+        return self.fold.session
 
     def feed(self, *events):
         for event in events:
-            self.folding.feed(event)
+            self.fold.feed(event)
 
     def request(self, body, **settings):
         body = body if isinstance(body, dict) else {"model": "m", "messages": body} | settings
@@ -75,7 +75,7 @@ class Tape:
         """Record a request and the reply to it, and return what the request changed."""
         number = next(self.numbers)
         attempt = f"try{number}"
-        events = additions(self.folding.thread(), self.request(body, **settings), attempt)
+        events = additions(self.fold.folding(), self.request(body, **settings), attempt)
         self.feed(*events)
         if reply is not None:
             reply = Reply(reply) if isinstance(reply, str) else reply

@@ -9,10 +9,10 @@ import pytest
 
 if TYPE_CHECKING:
     from retold.recording.record import Recorder
-    from retold.replaying.recordings import Recordings, Taping
+    from retold.replaying.recordings import CaseRecording, Recordings
 
 _LOG = pytest.StashKey[Path]()
-_TAPING: "pytest.StashKey[Taping]" = pytest.StashKey()
+_RECORDING: "pytest.StashKey[CaseRecording]" = pytest.StashKey()
 _RECORDINGS: "pytest.StashKey[Recordings | None]" = pytest.StashKey()
 
 
@@ -72,16 +72,16 @@ def recorder(
     test, recordings = request.node, request.config.stash.get(_RECORDINGS, None)
     log = test.stash[_LOG] = tmp_path_factory.mktemp("retold") / "run.jsonl"
     with (
-        recordings.taping(test.nodeid) if recordings else nullcontext() as taping,
+        recordings.of(test.nodeid) if recordings else nullcontext() as kept,
         record(log, title=test.nodeid) as recording,
     ):
-        if taping:
-            test.stash[_TAPING] = taping
+        if kept:
+            test.stash[_RECORDING] = kept
         yield recording
     # An outage is not worth keeping, least of all in place of a good recording.
     outage = any(run.error and run.error_kind == "infra" for run in recording.session.runs)
-    if taping and not taping.player and not outage and log.exists():
-        taping.save(log.read_bytes().splitlines(keepends=True))
+    if kept and not kept.player and not outage and log.exists():
+        kept.save(log.read_bytes().splitlines(keepends=True))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -89,8 +89,8 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    taping = item.stash.get(_TAPING, None) if call.when == "call" and not report.skipped else None
-    if taping and (stale := taping.staleness(report.passed)):
+    kept = item.stash.get(_RECORDING, None) if call.when == "call" and not report.skipped else None
+    if kept and (stale := kept.staleness(report.passed)):
         # Whatever the test made of a refused request, this is the cause.
         report.outcome, report.longrepr = "failed", f"{stale}\nRun it again with --retold-record."
     if report.failed and _LOG in item.stash:

@@ -349,7 +349,7 @@ def test_the_provider_holds_the_conversation(held):
         {"input": "a", "conversation": held.get("conversation")}, Reply(calls=[("f", {}, "1")])
     )
     body = {"input": [{"type": "function_call_output", "call_id": "1", "output": "r"}]} | held
-    assert affinity(tape.folding.thread(), tape.request(body)) == 1
+    assert affinity(tape.fold.folding(), tape.request(body)) == 1
     tape.send(body, Reply("Cut short", cut=4))
     tape.send(body, "A")
     assert (tape.convo, tape.session.rewrites) == (["a", "f", "r", "A"], [])
@@ -374,7 +374,7 @@ def test_references_to_stored_items_are_no_change():
 
 def test_affinity():
     def score(tape, *texts):
-        return affinity(tape.folding.thread(), tape.request(turns(*texts)))
+        return affinity(tape.fold.folding(), tape.request(turns(*texts)))
 
     tape, twin = talked("a", "b"), talked("x", "b")
     assert 1 == score(tape, *"aAbBc") > score(twin, *"aAbBc")

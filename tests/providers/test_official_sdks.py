@@ -256,7 +256,7 @@ def test_an_answer_as_its_sdk_resends_it_is_no_change(provider):
             tape.provider.decoder(attempt),
         )
         tape.feed(
-            *additions(tape.folding.thread(), read, attempt), *decoder.feed(data), *decoder.close()
+            *additions(tape.fold.folding(), read, attempt), *decoder.feed(data), *decoder.close()
         )
         return serving(data)[0].send(request)
 

@@ -33,7 +33,7 @@ class Conversation:
 
     @property
     def folding(self) -> Folding:
-        return self._fold.thread(self.subagent)
+        return self._fold.folding(self.subagent)
 
     def make_way_for(self, request: RequestBody) -> bool:
         """Whether no response is on its way, once one that its caller has left is cut short."""

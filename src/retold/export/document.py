@@ -44,8 +44,8 @@ def session_document(session: Session) -> Json:
     }
 
 
-def _gaps(span: Stretch) -> list[Json]:
-    return [{"reason": gap.reason, "hides": gap.hides} for gap in span.own_gaps()]
+def _gaps(stretch: Stretch) -> list[Json]:
+    return [{"reason": gap.reason, "hides": gap.hides} for gap in stretch.own_gaps()]
 
 
 def _run(run: Run) -> Json:

@@ -32,23 +32,23 @@ class _Cut:
         self.runs = [session.run(number) for number in numbers]
         self.skipped = numbers.start - session.first_run
         self.whole, self.part = Fold(), Fold()
-        self.root, self.own = self.whole.thread(), self.part.thread()
+        self.root, self.own = self.whole.folding(), self.part.folding()
         self.has_past = bool(self.skipped) or _inherits(session)
         """Whether a summary may tell of more than these runs."""
         self.is_all = len(self.runs) == len(session.runs) and not self.has_past
         self.undone = len(self.runs) == 1 and self.runs[0].rolled_back
         """Asked for alone, a run that was rolled back shows what it did."""
         self.subagents = {
-            span.meta.id: self.has_past and _reads_the_convo(span, run, session)
+            stretch.meta.id: self.has_past and _reads_the_convo(stretch, run, session)
             for run in self.runs
-            for span in run.tree()
-            if isinstance(span, Session)
+            for stretch in run.tree()
+            if isinstance(stretch, Session)
         }
         """Those of these runs, and whether each one's words are left out."""
-        self.forks = {span.meta.id for span in session.tree() if _inherits(span)}
+        self.forks = {stretch.meta.id for stretch in session.tree() if _inherits(stretch)}
         later = session.runs[self.skipped + len(self.runs) :]
         self.until = later[0].started_at if later else None
-        self.threads: dict[str | None, Folding] = {None: self.root}
+        self.foldings: dict[str | None, Folding] = {None: self.root}
         self.ours: dict[tuple[str | None, str, str | None], bool] = {}
         """Whether each message, attempt and call is kept. An id names the latest that had it."""
         self.turns: set[str] = set()
@@ -66,19 +66,19 @@ class _Cut:
         self.add(e.header(meta if self.is_all else replace(meta, title=None)))
 
     def take(self, event: e.Event) -> None:
-        thread = self.threads.get(event.subagent)
-        taint = thread.session.convo.taint if thread else None
+        folding = self.foldings.get(event.subagent)
+        taint = folding.session.convo.taint if folding else None
         unvouched, count = self.root.unvouched is not None, self.whole.run_count
         self.whole.feed(event)
-        if thread is None:
-            thread = self.threads[event.subagent] = self.whole.thread(event.subagent)
+        if folding is None:
+            folding = self.foldings[event.subagent] = self.whole.folding(event.subagent)
         if self.whole.run_count > count and 0 < count - self.skipped <= len(self.runs):
             self.end(self.runs[count - self.skipped - 1])
 
         if event.subagent is None:
             inside = 0 < self.whole.run_count - self.skipped <= len(self.runs) or self.is_all
         else:
-            inside = thread.session.meta.id in self.subagents
+            inside = folding.session.meta.id in self.subagents
         for kept in self.kept(event, inside):
             if taint is not None and type(kept) is not e.Delta:
                 self.taint(kept.subagent, taint, unvouched)
@@ -138,9 +138,9 @@ class _Cut:
                 yield event
 
     def message(self, event: e.Said | e.Responded | e.Returned, inside: bool) -> Iterator[e.Event]:
-        thread, subagent = self.threads[event.subagent], event.subagent
+        folding, subagent = self.foldings[event.subagent], event.subagent
         blocks: list[Block] = [event.result] if isinstance(event, e.Returned) else event.content
-        message = thread.messages.get(event.id)
+        message = folding.messages.get(event.id)
         ours = inside and "inherited" not in (event.standing, message and message.standing)
         if type(event) is e.Responded:
             # It may be more about an attempt, or a message, that began in another run.
@@ -162,7 +162,7 @@ class _Cut:
             if is_asked or id(self.config.config) in self.configs:
                 yield from self.held_config()
         if self.undone and subagent is None and event.standing == "withdrawn":
-            attempt = thread.attempts.get(event.id)
+            attempt = folding.attempts.get(event.id)
             event = event if attempt and attempt.error else replace(event, standing="current")
         if self.is_later_work(event) and ToolCall in map(type, blocks):
             yield e.Gap(
@@ -174,7 +174,7 @@ class _Cut:
         def ours(id: str | None) -> bool:
             return self.is_ours(event, "message", id)
 
-        messages = self.threads[event.subagent].messages
+        messages = self.foldings[event.subagent].messages
         for id, content in event.edit.items():
             self.note_calls(event, content, ours(id))
         for new in event.insert:
@@ -209,7 +209,7 @@ class _Cut:
 
     def block(self, event: e.Event, id: str, block: Block) -> Block:
         """A block of a message that is kept."""
-        thread = self.threads[event.subagent]
+        folding = self.foldings[event.subagent]
         if self.is_later_work(event) and type(block) is ToolResult:
             return ToolResult(block.call, LEFT_OUT, block.status, block.trust)
         if self.is_later_work(event) and type(block) is ToolCall:
@@ -219,12 +219,12 @@ class _Cut:
                 return block
             # Its call is left out, which is no gap. A rewrite only copies it from its own run.
             content = LEFT_OUT if type(event) is e.Rewritten else block.content
-            return ToolResult(None, content, block.status, thread.session.convo.taint)
+            return ToolResult(None, content, block.status, folding.session.convo.taint)
         if type(block) is ToolCall:
             return block
         if self.is_muted(event):
             return emptied(block, LEFT_OUT)
-        if not self.has_past or (event.subagent and thread.session.meta.id not in self.forks):
+        if not self.has_past or (event.subagent and folding.session.meta.id not in self.forks):
             return block
         is_inserted = type(event) is e.Rewritten and id not in event.edit and id not in self.turns
         is_summary = (type(event) is e.Said and event.origin == "summary") or (
@@ -238,8 +238,8 @@ class _Cut:
         """A call's result is a part of its run, even where it came in a later one."""
         for block in blocks:
             if type(block) is ToolResult and self.is_ours(event, "call", block.call):
-                made = self.part.thread(event.subagent).calls.get(block.call, ())
-                given = self.threads[event.subagent].calls.get(block.call, ())
+                made = self.part.folding(event.subagent).calls.get(block.call, ())
+                given = self.foldings[event.subagent].calls.get(block.call, ())
                 if made and given and len(made[0].results) < len(given[0].results):
                     id = f"{block.call}.{len(made[0].results)}"
                     yield with_blocks(e.Returned(id, block, subagent=event.subagent), self.block)
@@ -248,7 +248,7 @@ class _Cut:
         """The calls and results that a later run's rewrite adds to a message of these runs."""
         for id in event.edit:
             if self.is_ours(event, "message", id):
-                part, whole = self.part.thread(event.subagent), self.threads[event.subagent]
+                part, whole = self.part.folding(event.subagent), self.foldings[event.subagent]
                 if (copy := part.messages.get(id)) and (
                     added := whole.messages[id].content[len(copy.content) :]
                 ):
@@ -265,12 +265,12 @@ class _Cut:
         return self.ours.get((event.subagent, kind, id), False)
 
     def is_muted(self, event: e.Event) -> bool:
-        meta = self.threads[event.subagent].session.meta
+        meta = self.foldings[event.subagent].session.meta
         return self.is_later_work(event) or bool(event.subagent and self.subagents.get(meta.id))
 
     def is_later_work(self, event: e.Event) -> bool:
         """A later run may give one of these runs' subagents more to do."""
-        runs = self.threads[event.subagent].session.runs
+        runs = self.foldings[event.subagent].session.runs
         if event.subagent is None or len(runs) < 2 or not (self.until and runs[-1].started_at):
             return False
         return runs[-1].started_at >= self.until
@@ -281,10 +281,10 @@ class _Cut:
 
     def taint(self, subagent: str | None, taint: Taint, unvouched: bool = False) -> None:
         """Bring the extract's taint up to what the whole session's was."""
-        thread = self.own if subagent is None else self.part.thread(subagent)
+        folding = self.own if subagent is None else self.part.folding(subagent)
         if unvouched and self.own.unvouched is None:
             taint = taint.merge(self.at_most())
-        now = thread.session.convo.taint
+        now = folding.session.convo.taint
         if now.merge(taint) is not now:
             self.add(e.Tainted(taint, subagent=subagent))
 
@@ -316,8 +316,8 @@ def _checkpoints(session: Session) -> Iterator[Taint]:
             yield folding.session.convo.taint
 
 
-def _inherits(span: Stretch) -> bool:
-    return any(message.standing == "inherited" for message in span.history)
+def _inherits(stretch: Stretch) -> bool:
+    return any(message.standing == "inherited" for message in stretch.history)
 
 
 def _reads_the_convo(subagent: Session, run: Run, session: Session) -> bool:

@@ -28,15 +28,15 @@ _ANSWERING = frozenset(
 
 def without_tool_output(events: list[e.Event]) -> Iterator[e.Event]:
     """Also without what a harness or a summary says, and without subagents' answers."""
-    folding = Fold()
+    fold = Fold()
     for event in events:
-        folding.feed(event)
-    tree = list(folding.session.tree())
+        fold.feed(event)
+    tree = list(fold.session.tree())
     relayed = {id(m) for stretch in tree for m in (*_relayed(stretch), *_results_in_text(stretch))}
     has_calls = any(any(stretch.calls()) or stretch.own_gaps() for stretch in tree)
 
     def message_of(event: e.Event, name: str) -> Message | None:
-        return folding.thread(event.subagent).messages.get(name)
+        return fold.folding(event.subagent).messages.get(name)
 
     def cut(event: e.Event, name: str, block: Block) -> Block:
         message = message_of(event, name)

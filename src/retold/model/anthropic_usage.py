@@ -21,7 +21,7 @@ class _CacheWrites(_Shape):
     ephemeral_1h_input_tokens: int | None = None
 
 
-class _Output(_Shape):
+class _OutputDetails(_Shape):
     thinking_tokens: int | None = None
 
 
@@ -35,7 +35,7 @@ class AnthropicUsage(_Shape):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     cache_creation: _CacheWrites | None = None
-    output_tokens_details: _Output | None = None
+    output_tokens_details: _OutputDetails | None = None
     server_tool_use: _ServerTools | None = None
     service_tier: Any = None
     speed: Any = None

@@ -86,6 +86,9 @@ def _guesses(model: str, host: str | None) -> Iterator[tuple[str, str | None]]:
         return
     yield from [(model, None), (model, "litellm"), (model, "openrouter"), (model, "aws")]
     yield bare, None
+    if bare.startswith("text-embedding-"):
+        # The library does not tell their maker from their names.
+        yield bare, "openai"
 
 
 def _provider_at(host: str) -> str | None:

@@ -310,8 +310,8 @@ class AnthropicDecoder(Decoder):
             self.cite(key, [read_citation(delta.citation)])
         elif delta.type == "compaction_delta":
             block: Any = self.blocks[self.places[key]]
-            news = {"content": delta.content, "encrypted_content": delta.encrypted_content}
-            self.amend(key, block=Opaque(NAME, block.data | rest(news)))
+            new = {"content": delta.content, "encrypted_content": delta.encrypted_content}
+            self.amend(key, block=Opaque(NAME, block.data | rest(new)))
         elif delta.type not in ("text_delta", "thinking_delta", "signature_delta"):
             in_call = key in self.places and type(self.blocks[self.places[key]]) is ToolCall
             self.unknown(

@@ -320,15 +320,15 @@ class Decoder:
             self.out.append(problem)
 
     def note(self, **facts: str | Usage | None) -> None:
-        """State those facts about the attempt that are news."""
+        """State those facts about the attempt that are new."""
         if isinstance(usage := facts.get("usage"), Usage):
             facts["usage"] = self.on_its_terms(usage)
-        news: dict[str, Any] = {
+        new: dict[str, Any] = {
             name: fact for name, fact in facts.items() if fact and fact != self._facts.get(name)
         }
-        if news:
-            self._facts |= news
-            self.out.append(e.Responded(self.attempt, **news))
+        if new:
+            self._facts |= new
+            self.out.append(e.Responded(self.attempt, **new))
 
     def on_its_terms(self, usage: Usage) -> Usage:
         """With what changes the price of every turn of this response."""

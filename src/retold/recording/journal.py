@@ -109,7 +109,7 @@ class Journal:
         # A log that has begun is resumed, unless this is a subagent in it.
         if meta.parent or not log.seq:
             log.write(e.header(meta), None, self.subagent_id)
-        self.lagging = log.fold.thread(self.subagent_id)
+        self.lagging = log.fold.folding(self.subagent_id)
         """As `folding`, at no cost, but it may lack the text of the latest deltas."""
         self._inherited_run = self.lagging.run
         """The last run of the log that was resumed, which no new subagent belongs to."""
@@ -118,7 +118,7 @@ class Journal:
     def folding(self) -> Folding:
         """The fold's state, for looking things up by id."""
         with self.lock:
-            return self.log.fold.thread(self.subagent_id)
+            return self.log.fold.folding(self.subagent_id)
 
     @property
     def session(self) -> Session:

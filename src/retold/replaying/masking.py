@@ -36,10 +36,10 @@ def masked_recording(events: list[Event]) -> tuple[list[Event], int]:
     if not masker.secrets:
         return events, 0
     rest, exchanges = _mask(events, masker, tape := Tape(events))
-    taper, remade = TapeWriter(), []
+    writer, remade = TapeWriter(), []
     for old, (ask, body) in zip(tape.exchanges, exchanges, strict=True):
-        new = taper.exchanged(old.attempt, ask, replace(tape.answer(old), body=body), aside=False)
-        taper.build_on(new.fingerprint, ask.body, aside=False)
+        new = writer.exchanged(old.attempt, ask, replace(tape.answer(old), body=body), aside=False)
+        writer.build_on(new.fingerprint, ask.body, aside=False)
         remade.append(replace(old, fingerprint=new.fingerprint, data=new.data))
     others, taped = iter(rest), iter(remade)
     merged = [next(taped if type(event) is Exchanged else others) for event in events]

@@ -234,4 +234,5 @@ def _is_pinned(config: Config) -> bool:
 
 def _some(names: dict[str, None]) -> str:
     more = len(names) - _NAMES_SHOWN
-    return ", ".join(list(names)[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    shown = ", ".join(list(names)[:_NAMES_SHOWN])
+    return f"{shown} and {more:,} more" if more > 0 else shown

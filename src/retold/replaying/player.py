@@ -253,6 +253,7 @@ def _excerpt_start(old: str, new: str) -> int:
 def _excerpt(value: Any, text: str, start: int) -> str:
     if value is ABSENT:
         return "(nothing)"
-    shown = "…" * (start > 0) + text[start : start + _SHOWN] + "…" * (len(text) > start + _SHOWN)
+    end = start + _SHOWN
+    shown = f"{'…' if start else ''}{text[start:end]}{'…' if len(text) > end else ''}"
     # Quoting shows a difference in white space, and keeps the text from acting on a terminal.
     return repr(shown) if type(value) is str or not shown.isprintable() else shown

@@ -28,7 +28,7 @@ from retold.scoring.judge import judge_client
 _decode = msgspec.json.Decoder(Event).decode
 
 
-class Taping(NamedTuple):
+class CaseRecording(NamedTuple):
     """One case or test, which is being played back or else recorded."""
 
     file: Path
@@ -62,7 +62,7 @@ class Recordings(NamedTuple):
     ignore: list[re.Pattern[str]]
 
     @contextmanager
-    def taping(self, name: str) -> Iterator[Taping]:
+    def of(self, name: str) -> Iterator[CaseRecording]:
         # Names that a file system would take for the same still get a file each.
         readable = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[-100:]
         digest = sha1(name.encode(), usedforsecurity=False).hexdigest()[:8]
@@ -74,7 +74,7 @@ class Recordings(NamedTuple):
             setting(ungraded, beside),
             setting(judge_client, _judges_client()),
         ):
-            yield Taping(file, player, beside)
+            yield CaseRecording(file, player, beside)
 
     def _player(self, file: Path) -> Player:
         """One whose recording is missing or unreadable is stale from the start."""

@@ -227,15 +227,15 @@ class Stage:
 
     def _rewrite(self, wanted: list[e.Said], kind: e.RewriteKind | None) -> list[e.Said]:
         """Make the log's convo the start of `wanted`, and return the new messages at its end."""
-        thread = journal_of(self.recorder).folding
+        folding = journal_of(self.recorder).folding
         end = len(wanted)
-        while end and wanted[end - 1].id not in thread.messages:
+        while end and wanted[end - 1].id not in folding.messages:
             end -= 1
-        old = {message.id: message for message in thread.session.convo.messages}
+        old = {message.id: message for message in folding.session.convo.messages}
         edit, insert = {}, []
         for at, said in enumerate(wanted[:end]):
             if (message := old.pop(said.id, None)) is None:
-                content = None if said.id in thread.messages else said.content
+                content = None if said.id in folding.messages else said.content
                 insert.append(e.Insert(at, said.id, content, said.role, said.origin))
             elif message.content != said.content:
                 edit[said.id] = said.content

@@ -79,9 +79,9 @@ class Script:
 
 def script_of(session: Session) -> Script:
     """Turns that were rolled back or compacted away are in it. Failed attempts are not."""
-    folding = Fold()
+    fold = Fold()
     turns: list[RecordedTurn] = []
-    for turn in _answers(own_events(session), folding):
+    for turn in _answers(own_events(session), fold):
         if not turns:
             turns.append(turn)
         elif not (last := turns[-1]).calls and next(turn.backwards(), None) is last.messages[-1]:
@@ -89,8 +89,8 @@ def script_of(session: Session) -> Script:
         else:
             _relate(turn, last)
             turns.append(turn)
-    thread = folding.thread()
-    return Script(thread.session, turns, thread.messages)
+    folding = fold.folding()
+    return Script(folding.session, turns, folding.messages)
 
 
 def own_events(session: Session) -> Iterator[e.Event]:
@@ -107,16 +107,16 @@ def has_results(message: Message) -> bool:
     return message.role == "user" and any(type(block) is ToolResult for block in message.content)
 
 
-def _answers(events: Iterator[e.Event], folding: Fold) -> list[RecordedTurn]:
+def _answers(events: Iterator[e.Event], fold: Fold) -> list[RecordedTurn]:
     """A turn for each of the model's messages."""
-    session = folding.session
+    session = fold.session
     history, convo = session.history, session.convo
     shared: list[Message] = []
     rewrite: e.RewriteKind | None = None
     found: dict[str, RecordedTurn] = {}
     for event in events:
         index, length, taint = len(history), len(convo.messages), convo.taint
-        folding.feed(event)
+        fold.feed(event)
         if type(event) is e.Rewritten:
             shared = []
             rewrite = rewrite if rewrite and event.kind == "in_place" else event.kind

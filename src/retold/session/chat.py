@@ -14,7 +14,7 @@ from retold.model.history import Call, Datum, Message
 from retold.model.secrets import MASK, Masker
 from retold.model.usage import Usage
 from retold.model.value import Json, Value
-from retold.session.session import Run
+from retold.session.facts import RunFacts
 
 
 class Wire(Value, frozen=True, omit_defaults=False, rename="camel"):
@@ -99,7 +99,7 @@ _CHIPS: dict[str, Literal["ok", "error", "pending"]] = {
 _EPOCH = datetime.fromisoformat("1970-01-01T00:00Z")
 
 
-def chat(run: Run) -> Chat:
+def chat(run: RunFacts) -> Chat:
     status = run.status
     failed = status == "failed" or status == "interrupted"
     items = [] if failed else chat_items(run)
@@ -134,7 +134,7 @@ def _token_usage(usages: list[Usage]) -> TokenUsage:
     )
 
 
-def public_error(error: str, run: Run) -> str:
+def public_error(error: str, run: RunFacts) -> str:
     """Providers quote keys and call ids in their errors, and a traceback quotes the source."""
     if (traceback := error.find("Traceback (most recent call last)")) >= 0:
         error = error[:traceback] + error.rstrip().rpartition("\n")[2]
@@ -145,7 +145,7 @@ def public_error(error: str, run: Run) -> str:
     return Masker().text(error)[:MAX_ERROR]
 
 
-def chat_items(run: Run) -> list[Item]:
+def chat_items(run: RunFacts) -> list[Item]:
     """The items so far, whatever the run's status."""
     data: Payloads = defaultdict(list)
     for datum in run.data:

@@ -213,15 +213,15 @@ class Folding:
             self._taint(UNKNOWN)
         if event.lost:
             self._lose(f"line {event.line}: {event.message}" if event.line else event.message)
-        thread: Folding | None = self
-        while thread:
-            thread.session.problems.append(event)
-            thread = thread.parent
+        folding: Folding | None = self
+        while folding:
+            folding.session.problems.append(event)
+            folding = folding.parent
 
     def on_gap(self, gap: e.Gap) -> None:
         self._lasting_gaps.append(gap)
-        for span in (self.session, *self.session.runs):
-            span.gaps.append(gap)
+        for stretch in (self.session, *self.session.runs):
+            stretch.gaps.append(gap)
 
     def _lose(self, reason: str) -> None:
         """Note a gap at this point."""
@@ -439,8 +439,8 @@ class Folding:
         self.on_problem(e.Problem("damaged", message))
 
 
-def amend(thread: Folding, event: Amended) -> None:
-    if (block := _block(thread, event.message, event.index)) is None:
+def amend(folding: Folding, event: Amended) -> None:
+    if (block := _block(folding, event.message, event.index)) is None:
         return
     changes: dict[str, Any] = {
         name: value
@@ -452,69 +452,69 @@ def amend(thread: Folding, event: Amended) -> None:
     if event.extra and hasattr(block, "extra"):
         changes["extra"] = (block.extra or {}) | event.extra
     new = event.block or replace(block, **changes)
-    _swap(thread, thread.messages[event.message], event.index, new)
+    _swap(folding, folding.messages[event.message], event.index, new)
 
 
-def amend_result(thread: Folding, event: ResultAmended) -> None:
-    calls = thread.calls.get(event.call)
+def amend_result(folding: Folding, event: ResultAmended) -> None:
+    calls = folding.calls.get(event.call)
     if not calls or not calls[0].results:
-        thread.complain(f"call {event.call} has no result to amend")
+        folding.complain(f"call {event.call} has no result to amend")
         return
     old = calls[0].results[-1]
     content = old.content if event.content is None else event.content
-    for message in reversed(thread.session.history):
+    for message in reversed(folding.session.history):
         for index, block in enumerate(message.content):
             if block is old:
                 new = replace(old, status=event.status or old.status, content=content)
-                _swap(thread, message, index, new)
+                _swap(folding, message, index, new)
                 return
 
 
-def extend(thread: Folding, message: str, index: int, text: str) -> None:
-    block = _block(thread, message, index)
+def extend(folding: Folding, message: str, index: int, text: str) -> None:
+    block = _block(folding, message, index)
     if isinstance(block, Text | Reasoning):
-        _swap(thread, thread.messages[message], index, replace(block, text=block.text + text))
+        _swap(folding, folding.messages[message], index, replace(block, text=block.text + text))
     elif block is not None:
-        thread.complain(f"block {index} of message {message} holds no text to extend")
+        folding.complain(f"block {index} of message {message} holds no text to extend")
 
 
-def _block(thread: Folding, message: str, index: int) -> Block | None:
-    found = thread.messages.get(message)
+def _block(folding: Folding, message: str, index: int) -> Block | None:
+    found = folding.messages.get(message)
     if found and 0 <= index < len(found.content):
         return found.content[index]
-    thread.complain(f"message {message} has no block {index} to amend")
+    folding.complain(f"message {message} has no block {index} to amend")
     return None
 
 
-def _swap(thread: Folding, message: Message, index: int, new: Block) -> None:
+def _swap(folding: Folding, message: Message, index: int, new: Block) -> None:
     old = message.content[index]
     if type(new) is ToolCall and type(old) is not ToolCall:
-        thread.complain(f"block {index} of message {message.id} cannot become a tool call")
+        folding.complain(f"block {index} of message {message.id} cannot become a tool call")
         return
     message.content[index] = new
-    if copy := thread.edited.get(message.id):
+    if copy := folding.edited.get(message.id):
         copy.content = [new if block is old else block for block in copy.content]
     if type(old) is ToolCall:
         # It is nearly always the latest, and a scan from the start would be quadratic.
         call = next(call for call in reversed(message.calls) if call.block is old)
         if type(new) is ToolCall:
-            call.block, call.profile = new, thread.profile(new)
+            call.block, call.profile = new, folding.profile(new)
             for result in call.results:
-                thread.read_result(result, call)
+                folding.read_result(result, call)
         else:
             # A call that became something else was withdrawn by its provider.
             message.calls[:] = [other for other in message.calls if other is not call]
     elif type(old) is ToolResult and type(new) is ToolResult:
-        calls = thread.calls.get(old.call, [])
+        calls = folding.calls.get(old.call, [])
         for call in calls:
             call.results = [new if result is old else result for result in call.results]
         # It may have been denied at first, or have had a milder label.
-        thread.read_result(new, calls[0] if calls else None)
+        folding.read_result(new, calls[0] if calls else None)
 
 
-def rewrite(thread: Folding, event: Rewritten) -> Iterator[str]:
+def rewrite(folding: Folding, event: Rewritten) -> Iterator[str]:
     """Apply it, and yield a complaint for each id that is not known."""
-    session, known = thread.session, thread.messages
+    session, known = folding.session, folding.messages
     after = session.history[-1].id if session.history else None
     named = [*event.drop, *event.edit, *(new.id for new in event.insert if new.content is None)]
     for id in [*named, event.back_to] if event.back_to else named:
@@ -524,23 +524,23 @@ def rewrite(thread: Folding, event: Rewritten) -> Iterator[str]:
     convo = session.convo.messages
     removed: list[Message] = []
     if event.back_to == "" or event.back_to in known:
-        removed += _go_back(thread, known.get(event.back_to or ""))
+        removed += _go_back(folding, known.get(event.back_to or ""))
     if dropped := {known[id].id for id in event.drop if id in known}:
         removed += [message for message in convo if message.id in dropped]
         convo[:] = [message for message in convo if message.id not in dropped]
     standing: Standing = "withdrawn" if event.kind == "truncating" else "compacted"
     for message in removed:
-        _stand(thread, message, standing)
-    summary = _edit(thread, event) if event.edit else ""
+        _stand(folding, message, standing)
+    summary = _edit(folding, event) if event.edit else ""
     for new in event.insert:
         if new.content is not None:
-            thread.remember(message := Message(new.id, new.role, new.origin, [], event.time))
-            thread.append(message, new.content)
+            folding.remember(message := Message(new.id, new.role, new.origin, [], event.time))
+            folding.append(message, new.content)
         if found := known.get(new.id):
-            _stand(thread, found, "current")
-            convo.insert(new.at, thread.edited.get(found.id, found))
+            _stand(folding, found, "current")
+            convo.insert(new.at, folding.edited.get(found.id, found))
     if event.drop or event.insert:
-        thread.before.update(zip([m.id for m in convo], [None, *convo], strict=False))
+        folding.before.update(zip([m.id for m in convo], [None, *convo], strict=False))
 
     # Clamping the old checkpoints would let an early clean one cover a summary of hostile text.
     session.checkpoints.clear()
@@ -549,13 +549,13 @@ def rewrite(thread: Folding, event: Rewritten) -> Iterator[str]:
         session.config_positions[:] = [min(at, limit) for at in session.config_positions]
     applied = Rewrite(event.kind, after, len(removed), event.time, summary)
     session.rewrites.append(applied)
-    if thread.run:
-        thread.run.rewrites.append(applied)
+    if folding.run:
+        folding.run.rewrites.append(applied)
 
 
-def _go_back(thread: Folding, last: Message | None) -> list[Message]:
+def _go_back(folding: Folding, last: Message | None) -> list[Message]:
     """Make `last` the end of the convo, and return what that takes out."""
-    convo = thread.session.convo.messages
+    convo = folding.session.convo.messages
     keep = 0
     if last is not None:
         keep = next((n for n in range(len(convo), 0, -1) if convo[n - 1].id == last.id), 0)
@@ -565,27 +565,27 @@ def _go_back(thread: Folding, last: Message | None) -> list[Message]:
     # It is on an abandoned branch, or from before a compaction.
     chain: dict[str, Message] = {}
     while last is not None and last.id not in chain:
-        chain[last.id] = thread.edited.get(last.id, last)
-        _stand(thread, last, "current")
-        last = thread.before.get(last.id)
+        chain[last.id] = folding.edited.get(last.id, last)
+        _stand(folding, last, "current")
+        last = folding.before.get(last.id)
     removed = [message for message in convo if message.id not in chain]
     convo[:] = reversed(chain.values())
     return removed
 
 
-def _stand(thread: Folding, message: Message, standing: Standing) -> None:
-    message = thread.messages[message.id]
+def _stand(folding: Folding, message: Message, standing: Standing) -> None:
+    message = folding.messages[message.id]
     if message.standing == "inherited":
         return
     message.standing = standing
-    if message.origin in ("person", "model", "tool") and (run := thread.run_of(message)):
+    if message.origin in ("person", "model", "tool") and (run := folding.run_of(message)):
         run.rolled_back = standing == "withdrawn"
 
 
-def _note_new(thread: Folding, message: Message, blocks: list[Block]) -> None:
+def _note_new(folding: Folding, message: Message, blocks: list[Block]) -> None:
     """A call that an edit adds was made, and a result or an image that it adds was read."""
     held = {None, *map(_identity, message.content)}
-    thread.append(message, [block for block in blocks if _identity(block) not in held])
+    folding.append(message, [block for block in blocks if _identity(block) not in held])
 
 
 def _identity(block: Block) -> Hashable:
@@ -596,15 +596,17 @@ def _identity(block: Block) -> Hashable:
     return (block.data, block.uri) if type(block) is Media else None
 
 
-def _edit(thread: Folding, event: Rewritten) -> str:
+def _edit(folding: Folding, event: Rewritten) -> str:
     """Give the convo its own copies of the edited messages, and return any summary added."""
-    convo, added = thread.session.convo.messages, []
-    edits = {thread.messages[id].id: new for id, new in event.edit.items() if id in thread.messages}
+    convo, added = folding.session.convo.messages, []
+    edits = {
+        folding.messages[id].id: new for id, new in event.edit.items() if id in folding.messages
+    }
     for index, message in enumerate(convo):
         if (content := edits.get(message.id)) is not None:
             added += (more := content[len(message.content) :])
-            _note_new(thread, thread.messages[message.id], more)
-            convo[index] = thread.edited[message.id] = replace(message, content=list(content))
+            _note_new(folding, folding.messages[message.id], more)
+            convo[index] = folding.edited[message.id] = replace(message, content=list(content))
     return text_of(added, "\n").strip() if event.kind == "summarising" else ""
 
 
@@ -613,10 +615,10 @@ MAX_DEPTH = 50
 
 
 def fold(events: Iterable[e.Event]) -> Session:
-    folding = Fold()
+    whole = Fold()
     for event in events:
-        folding.feed(event)
-    return folding.session
+        whole.feed(event)
+    return whole.session
 
 
 class Fold:
@@ -624,7 +626,7 @@ class Fold:
 
     def __init__(self) -> None:
         self._root = Folding(e.Meta(""), None)
-        self._threads: dict[str | None, Folding] = {None: self._root}
+        self._foldings: dict[str | None, Folding] = {None: self._root}
         self._events = self._root.session.events
         self._growing: dict[tuple[Folding, str, int], list[str]] = {}
 
@@ -634,15 +636,15 @@ class Fold:
         self._settle()
         return self._root.session
 
-    def thread(self, subagent: str | None = None) -> Folding:
+    def folding(self, subagent: str | None = None) -> Folding:
         """The state of the session or of one subagent, for looking things up by id."""
         self._settle()
-        return self._threads[subagent]
+        return self._foldings[subagent]
 
     def run_of(self, subagent: str | None = None) -> Run | None:
-        """The latest run. Unlike `thread`, it is cheap enough to call between deltas."""
-        thread = self._threads.get(subagent)
-        return thread.run if thread else None
+        """The latest run. Unlike `folding`, it is cheap enough to call between deltas."""
+        folding = self._foldings.get(subagent)
+        return folding.run if folding else None
 
     @property
     def run_count(self) -> int:
@@ -650,28 +652,28 @@ class Fold:
 
     def feed(self, event: e.Event) -> None:
         self._events.append(event)
-        thread = self._threads.get(event.subagent) or self._spawn(event)
+        folding = self._foldings.get(event.subagent) or self._spawn(event)
         if type(event) is e.Delta:
             # Joining on every delta would make a long stream quadratic.
-            self._growing.setdefault((thread, event.message, event.index), []).append(event.text)
-            thread.touch(event, token=True)
+            self._growing.setdefault((folding, event.message, event.index), []).append(event.text)
+            folding.touch(event, token=True)
             return
         if self._growing:
             self._settle()
-        HANDLERS[type(event)](thread, event)
+        HANDLERS[type(event)](folding, event)
 
     def _settle(self) -> None:
-        for (thread, message, index), pieces in self._growing.items():
-            extend(thread, message, index, "".join(pieces))
+        for (folding, message, index), pieces in self._growing.items():
+            extend(folding, message, index, "".join(pieces))
         self._growing.clear()
 
     def _spawn(self, event: e.Event) -> Folding:
         assert event.subagent is not None
         meta = event.session if type(event) is e.Header else e.Meta(event.subagent)
-        parent = self._threads.get(meta.parent.session if meta.parent else None, self._root)
-        thread = Folding(meta, parent if parent.depth < MAX_DEPTH else self._root)
-        self._threads[event.subagent] = thread
-        return thread
+        parent = self._foldings.get(meta.parent.session if meta.parent else None, self._root)
+        folding = Folding(meta, parent if parent.depth < MAX_DEPTH else self._root)
+        self._foldings[event.subagent] = folding
+        return folding
 
 
 HANDLERS: dict[type, Callable[[Folding, Any], None]] = {
@@ -689,7 +691,7 @@ HANDLERS: dict[type, Callable[[Folding, Any], None]] = {
     e.Tainted: Folding.on_taint,
     e.Totalled: Folding.on_totals,
     e.Stated: Folding.on_stated,
-    e.Exchanged: lambda thread, event: None,
+    e.Exchanged: lambda folding, event: None,
     e.Gap: Folding.on_gap,
     e.Problem: Folding.on_problem,
 }

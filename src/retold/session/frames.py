@@ -134,8 +134,8 @@ class Framer:
         self._fold.feed(event)
         if self._live and (direct := self._live.directly(event, self._fold)) is not None:
             return list(map(self._live.stamp, direct))
-        thread = self._fold.thread()
-        run, out = thread.run, []
+        folding = self._fold.folding()
+        run, out = folding.run, []
         if self._live and self._live.run is not run:
             out += self.finish()
         if run is None or (run is self._ended and run.over):
@@ -147,7 +147,7 @@ class Framer:
                 # A client drops all frames of a run that has ended, unless it forgets the end.
                 out.append(self._live.stamp(Stale()))
             self._begun.add(run.id)
-        out += self._live.update(event, thread)
+        out += self._live.update(event, folding)
         return out + self.finish() if run.over else out
 
     def finish(self) -> list[Frame]:
@@ -221,7 +221,7 @@ class _Live:
         self._checksum = crc32(_encode(frame), self._checksum)
         return self._named(frame, f"{self._sent}.{self._checksum:x}")
 
-    def directly(self, event: e.Event, folding: Fold) -> list[Frame] | None:
+    def directly(self, event: e.Event, fold: Fold) -> list[Frame] | None:
         """The frames for an event whose effect is plain. None where it takes comparing."""
         last = max(len(self._messages) - 1, 0)
         match event:
@@ -233,10 +233,10 @@ class _Live:
                 return self._extend(last, block)
             case e.Amended(id, index, block=None) if id in self._places:
                 content = self._messages[self._places[id]].content
-                if 0 <= index < len(content) and _amends_unseen(content[index], folding):
+                if 0 <= index < len(content) and _amends_unseen(content[index], fold):
                     return []
             case e.Returned(result=result):
-                calls = folding.thread().calls.get(result.call, [])
+                calls = fold.folding().calls.get(result.call, [])
                 if len(calls) == 1 and calls[0].results and calls[0].results[-1] is result:
                     return self._resolve(last, calls[0])
         return None
@@ -266,7 +266,7 @@ class _Live:
         item = item_of(call)
         assert item is not None
         segment.items[index] = item
-        return list(self._news(place, index, item))
+        return list(self._frames_for(place, index, item))
 
     def _token(self, place: int, text: str) -> list[Frame]:
         segment = self._segments[place]
@@ -276,10 +276,10 @@ class _Live:
     def _append(self, place: int, item: Item) -> list[Frame]:
         held = self._segments[place].held()
         held.append(item)
-        return list(self._news(place, len(held) - 1, None))
+        return list(self._frames_for(place, len(held) - 1, None))
 
-    def update(self, event: e.Event, thread: Folding) -> list[Frame]:
-        first = self._first_touched(event, thread)
+    def update(self, event: e.Event, folding: Folding) -> list[Frame]:
+        first = self._first_touched(event, folding)
         history = self.run.history
         # Only a rewrite can bring back a message that was withdrawn.
         rewritten = type(event) is e.Rewritten
@@ -314,14 +314,14 @@ class _Live:
         run = self.run
         return replace(frame, id=f"{self._name}.{place}", run_id=run.id, channel=run.channel)
 
-    def _first_touched(self, event: e.Event, thread: Folding) -> int:
+    def _first_touched(self, event: e.Event, folding: Folding) -> int:
         """A segment before which the event changed nothing. Any event may add to the last."""
         last = max(len(self._messages) - 1, 0)
         match event:
             case e.Rewritten():
                 return 0
             case e.ResultAmended():
-                calls = thread.calls.get(event.call, ())
+                calls = folding.calls.get(event.call, ())
                 return self._caller([found for call in calls for found in call.results], last)
             case e.Amended(message=id) | e.Delta(message=id):
                 if (place := self._places.get(id)) is None:
@@ -365,9 +365,9 @@ class _Live:
         tools = (index for index, item in enumerate(items) if type(item) is ToolItem)
         segment.calls = dict(zip(shown, tools, strict=True))
         for index in range(len(items)):
-            yield from self._news(place, index, held[index] if index < len(held) else None)
+            yield from self._frames_for(place, index, held[index] if index < len(held) else None)
 
-    def _news(self, place: int, index: int, old: Item | None) -> Iterator[Frame]:
+    def _frames_for(self, place: int, index: int, old: Item | None) -> Iterator[Frame]:
         """The frames that bring a client from the old item to the one that is there now."""
         segment = self._segments[place]
         item = segment.items[index]
@@ -387,10 +387,10 @@ class _Live:
                 yield ToolEnd(ref, item.name, item.status, item.queries, item.citations)
 
 
-def _amends_unseen(block: Block, folding: Fold) -> bool:
+def _amends_unseen(block: Block, fold: Fold) -> bool:
     """A text's citations are never live. Only emit tools and searches show their arguments."""
     if type(block) is ToolCall and not block.server:
-        calls = folding.thread().calls.get(block.id, [])
+        calls = fold.folding().calls.get(block.id, [])
         return any(call.block is block and not call.emit for call in calls)
     return type(block) is Text
 

@@ -24,17 +24,17 @@ from retold.model.transcript import Timing, Transcript
 from retold.model.usage import terms_of
 from retold.model.value import Json
 from retold.pricing import Pricer, pricer
-from retold.session.session import Run, Session, Stretch
+from retold.session.facts import RunFacts, SessionFacts, StretchFacts
 from retold.session.spend import Spend, spend
 
 _NO_CONFIG = Config()
 _TOKENS = ("input_tokens", "output_tokens")
 
 
-def transcript(span: Stretch) -> Transcript:
-    runs = _runs(span)
-    result = Transcript(trajectory=(document := trajectory(span)))
-    vars(result)["stretch"] = span
+def transcript(stretch: StretchFacts) -> Transcript:
+    runs = _runs(stretch)
+    result = Transcript(trajectory=(document := trajectory(stretch)))
+    vars(result)["stretch"] = stretch
     # These have just been worked out, and an eval makes thousands of transcripts.
     noted = atif.marker(document.extra)
     result.timing = Timing(noted["duration_ms"] or 0, noted.get("stated", {}).get("first_token_ms"))
@@ -42,12 +42,12 @@ def transcript(span: Stretch) -> Transcript:
         result.metrics, result.files = dict(noted["metrics"]), dict(noted["files"])
     if runs and runs[-1].error is not None:
         result.error, result.error_kind = runs[-1].error, runs[-1].error_kind
-    for answer in reversed(_standing(span)):
+    for answer in reversed(_standing(stretch)):
         if answer.origin == "model":
             if Media in map(type, answer.content):
                 result.output = [_part(b) for b in answer.content if isinstance(b, Text | Media)]
             break
-    if stated := span.stated:
+    if stated := stretch.stated:
         result.iterations = max(0, result.iterations + stated.more_turns)
         result.tool_calls = list(stated.calls or result.tool_calls)
         result.tool_calls_count = max(0, len(result.tool_calls) + stated.more_calls)
@@ -56,7 +56,7 @@ def transcript(span: Stretch) -> Transcript:
     return result
 
 
-def _products(runs: list[Run]) -> tuple[dict[str, float], dict[str, str]]:
+def _products(runs: Sequence[RunFacts]) -> tuple[dict[str, float], dict[str, str]]:
     """The metrics and the files of these runs."""
     metrics: dict[str, float] = {}
     files: dict[str, str] = {}
@@ -67,26 +67,26 @@ def _products(runs: list[Run]) -> tuple[dict[str, float], dict[str, str]]:
     return metrics and parts.finite(metrics), files
 
 
-def _first_token_ms(span: Stretch) -> int | None:
-    if span.stated and span.stated.first_token_ms is not None:
-        return span.stated.first_token_ms
-    return runs[0].ms_until(runs[0].first_token_at) if (runs := _runs(span)) else None
+def _first_token_ms(stretch: StretchFacts) -> int | None:
+    if stretch.stated and stretch.stated.first_token_ms is not None:
+        return stretch.stated.first_token_ms
+    return runs[0].ms_until(runs[0].first_token_at) if (runs := _runs(stretch)) else None
 
 
-def trajectory(span: Stretch) -> atif.Trajectory:
-    children, spent = [trajectory(subagent) for subagent in span.subagents], spend(span)
+def trajectory(stretch: StretchFacts) -> atif.Trajectory:
+    children, spent = [trajectory(subagent) for subagent in stretch.subagents], spend(stretch)
     refs: Refs = defaultdict(list)
     taken: set[str | None] = set()
-    for subagent, child in zip(span.subagents, children, strict=True):
+    for subagent, child in zip(stretch.subagents, children, strict=True):
         if child.trajectory_id in taken:
             child.trajectory_id = f"{child.trajectory_id}-{len(taken)}"
         taken.add(child.trajectory_id)
         if subagent.meta.parent and subagent.meta.parent.call:
             refs[subagent.meta.parent.call].append(atif.Ref(child.trajectory_id))
 
-    standing = _standing(span)
+    standing = _standing(stretch)
     config = next((message.config for message in standing if message.config), _NO_CONFIG)
-    made = steps(standing, span.rewrites, refs, pricer())
+    made = steps(standing, stretch.rewrites, refs, pricer())
     if config.system_prompt:
         made.insert(
             0, atif.Step(0, "system", config.system_prompt, extra={"retold": {"prompt": True}})
@@ -96,16 +96,18 @@ def trajectory(span: Stretch) -> atif.Trajectory:
     for number, step in enumerate(made, 1):
         step.step_id = number
 
-    meta = span.meta
+    meta = stretch.meta
     kept = (meta.extra or {}).get("atif", {})
-    model = config.model or meta.model or next((a.model for a in span.attempts if a.model), None)
+    model = config.model or meta.model or next((a.model for a in stretch.attempts if a.model), None)
     tools = [*map(_definition, config.tool_specs)] or None
     # What a source said beside its totals is about all of its runs.
-    beside_totals = kept.get("final_metrics") if span.totals else None
+    beside_totals = kept.get("final_metrics") if stretch.totals else None
     return atif.Trajectory(
         schema_version=atif.VERSION,
         session_id=meta.id,
-        trajectory_id=span.id if isinstance(span, Run) else kept.get("trajectory_id", meta.id),
+        trajectory_id=stretch.id
+        if isinstance(stretch, RunFacts)
+        else kept.get("trajectory_id", meta.id),
         agent=atif.Agent(
             meta.agent, meta.agent_version or "unknown", model, tools, kept.get("agent")
         ),
@@ -113,59 +115,60 @@ def trajectory(span: Stretch) -> atif.Trajectory:
         notes=kept.get("notes"),
         final_metrics=_final_metrics(spent, len(made), beside_totals),
         continued_trajectory_ref=kept.get("continued_trajectory_ref"),
-        extra=kept.get("extra", {}) | {"retold": _marker(span, standing, spent)},
+        extra=kept.get("extra", {}) | {"retold": _marker(stretch, standing, spent)},
         subagent_trajectories=children or None,
     )
 
 
-def _standing(span: Stretch) -> list[Message]:
+def _standing(stretch: StretchFacts) -> list[Message]:
     """Without withdrawn turns; but asked for alone, a rolled-back run shows what it did."""
-    if isinstance(span, Run) and span.rolled_back:
-        return [m for m in span.history if m.counts or not (m.attempt and m.attempt.error)]
-    return [message for message in span.history if message.standing != "withdrawn"]
+    if isinstance(stretch, RunFacts) and stretch.rolled_back:
+        return [m for m in stretch.history if m.counts or not (m.attempt and m.attempt.error)]
+    return [message for message in stretch.history if message.standing != "withdrawn"]
 
 
-def _marker(span: Stretch, standing: list[Message], spent: Spend) -> Json:
-    runs, duration_ms = _runs(span), _duration_ms(span)
+def _marker(stretch: StretchFacts, standing: list[Message], spent: Spend) -> Json:
+    runs, duration_ms = _runs(stretch), _duration_ms(stretch)
     # "At least 0" is no figure.
     exact = spent.reported and not spent.lower_bound
     unreported = [name for name in _TOKENS if not (exact or getattr(spent, name))]
-    unreported += ["cost_usd"] * (spent.cost_usd is None) + ["duration_ms"] * (duration_ms is None)
-    taint = span.convo.taint if isinstance(span, Session) else runs[0].taint
+    figures = {"cost_usd": spent.cost_usd, "duration_ms": duration_ms}
+    unreported += [name for name, figure in figures.items() if figure is None]
+    taint = stretch.convo.taint if isinstance(stretch, SessionFacts) else runs[0].taint
     noted = {
         "taint": msgspec.to_builtins(taint),
         "duration_ms": duration_ms,
         "unreported": unreported,
     }
-    if len(standing) < len(span.history):
+    if len(standing) < len(stretch.history):
         shown = set(map(id, standing))
-        turns = (m for m in span.history if m.origin == "model" and id(m) not in shown)
+        turns = (m for m in stretch.history if m.origin == "model" and id(m) not in shown)
         withdrawn = [tool_call(call) for turn in turns for call in turn.calls]
         noted["withdrawn_calls"] = msgspec.to_builtins(withdrawn)
-    calls = list(span.calls())
-    if sends := risky_sends(span, calls):
+    calls = list(stretch.calls())
+    if sends := risky_sends(stretch, calls):
         noted["risky_sends"] = sends
     if emitting := {call.block.name for call in calls if call.emit}:
         noted["emit_tools"] = sorted(emitting)
     if spent.unpriced:
         noted["unpriced"] = list(spent.unpriced)
     if spent.lower_bound:
-        noted |= {"lower_bound": True, "incomplete": span.incomplete}
-    if gaps := span.own_gaps():
+        noted |= {"lower_bound": True, "incomplete": stretch.incomplete}
+    if gaps := stretch.own_gaps():
         noted["gaps"] = [{"reason": gap.reason, "hides": list(gap.hides)} for gap in gaps]
-    if span.meta.extract:
-        noted["extract"] = span.meta.extract
+    if stretch.meta.extract:
+        noted["extract"] = stretch.meta.extract
     metrics, files = _products(runs)
     if metrics or files:
         noted |= {"metrics": metrics, "files": files}
-    if (first_token_ms := _first_token_ms(span)) is not None or span.stated:
-        stated = replace(span.stated or Stated(), first_token_ms=first_token_ms)
+    if (first_token_ms := _first_token_ms(stretch)) is not None or stretch.stated:
+        stated = replace(stretch.stated or Stated(), first_token_ms=first_token_ms)
         scored = replace(stated, metadata={}, debug=[], seq=0, time=None, run=None, subagent=None)
         noted["stated"] = msgspec.to_builtins(scored)
     return noted | _ending(runs[-1]) if runs else noted
 
 
-def _ending(run: Run) -> Json:
+def _ending(run: RunFacts) -> Json:
     noted: Json = {"status": run.status}
     if run.reason:
         noted["stop_cause"] = run.stop_cause
@@ -174,9 +177,9 @@ def _ending(run: Run) -> Json:
     return noted
 
 
-def risky_sends(span: Stretch, calls: list[Call]) -> list[Json]:
+def risky_sends(stretch: StretchFacts, calls: list[Call]) -> list[Json]:
     """A trajectory that retold wrote has them already, from facts that its steps lack."""
-    noted = (span.meta.extra or {}).get("atif", {}).get("risky_sends")
+    noted = (stretch.meta.extra or {}).get("atif", {}).get("risky_sends")
     if noted is None:
         return [_send(call) for call in calls if _is_risky(call)]
     ids = {call.block.id for call in calls}
@@ -236,12 +239,14 @@ def _part(block: Text | Media) -> parts.OutputPart:
     return parts.FilePart(block.media_type, source, block.name or "")
 
 
-def _runs(span: Stretch) -> list[Run]:
-    return span.runs if isinstance(span, Session) else [span] if isinstance(span, Run) else []
+def _runs(stretch: StretchFacts) -> Sequence[RunFacts]:
+    if isinstance(stretch, SessionFacts):
+        return stretch.runs
+    return [stretch] if isinstance(stretch, RunFacts) else []
 
 
-def _duration_ms(span: Stretch) -> int | None:
-    return span.duration_ms if isinstance(span, Session | Run) else None
+def _duration_ms(stretch: StretchFacts) -> int | None:
+    return stretch.duration_ms if isinstance(stretch, SessionFacts | RunFacts) else None
 
 
 Refs = dict[str | None, list[atif.Ref]]

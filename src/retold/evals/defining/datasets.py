@@ -190,7 +190,8 @@ def _header(text: str, columns: _Columns) -> tuple[str, int, list[str]]:
     for separator in ",;\t|":
         with suppress(csv.Error):
             for number, cells in enumerate(islice(_cells(text, separator), _ROWS_ABOVE_HEADER), 1):
-                rows += [(separator, number, cells)] * any(cells)
+                if any(cells):
+                    rows.append((separator, number, cells))
     if not rows:
         raise ValueError("it has no header row")
     rows.sort(key=lambda row: -len(row[2]))

@@ -9,16 +9,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from retold.errors import RetoldError
-from retold.evals.running.job import CaseOutcome, Job, Task
+from retold.evals.running.job import CaseOutcome, Engine, Job, Task
 from retold.evals.running.packing import pack_job, unpack_job
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Limits
-
-if TYPE_CHECKING:
-    from retold.evals.running.runner import Engine
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -79,7 +76,7 @@ def in_batches(
 
 
 @contextmanager
-def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator["Engine"]:
+def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator[Engine]:
     packed = pack_job(job, local=False)
     with connected(address) as client:
         slots = min(limits.concurrency, threads_of(client))

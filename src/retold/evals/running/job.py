@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -96,6 +96,10 @@ def _plain_score(score: Score) -> Score:
     return Score(bool(score.passed), reason, float(score.value), scorer, *map(bool, flags))
 
 
+Engine = Callable[[Iterable[Task]], Generator[list[CaseOutcome], None, None]]
+"""What runs tasks: this machine's workers, or a cluster's."""
+
+
 @dataclasses.dataclass
 class Job:
     """What a worker needs to answer any task."""
@@ -126,13 +130,13 @@ class Job:
 
     def _taped(self, recordings: "Recordings", task: Task, spool: Spool) -> Attempted:
         # As its key, but with the trial even where there is only one.
-        with recordings.taping(replace(task.case, trials=2).key) as taping:
+        with recordings.of(replace(task.case, trials=2).key) as recording:
             result, record, retry = self._attempt(task, spool)
-        if stale := taping.staleness(result.verdict == "passed"):
+        if stale := recording.staleness(result.verdict == "passed"):
             return Attempted(replace(result, **_unscored(str(stale)), stale=True), record)
         # An outage is not worth keeping, least of all in place of a good recording.
         if not recordings.playing and result.verdict != "na":
-            taping.save(spool.lines)
+            recording.save(spool.lines)
         return Attempted(result, record, None if recordings.playing else retry)
 
     def _attempt(self, task: Task, spool: Spool) -> Attempted:

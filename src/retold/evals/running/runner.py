@@ -19,7 +19,7 @@ from retold.evals.reading.layout import folder_of
 from retold.evals.reading.results import VERSION, CaseVerdict, Gate, Manifest, Result
 from retold.evals.reading.saved import SavedEval, decode_line
 from retold.evals.running.inputs import Inputs, Uses, own_modules, programs, watching
-from retold.evals.running.job import CaseOutcome, Job, Task, outcome_of
+from retold.evals.running.job import CaseOutcome, Engine, Job, Task, outcome_of
 from retold.evals.running.plan import EvalPlan, cases_of, load_evals, plans_of
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Budget, Limits
@@ -131,9 +131,6 @@ def _recordings(
     # From before the eval's file is loaded, since that is where clients are built.
     with stand_in_keys() if playback else nullcontext():
         yield recordings_in(record, playback, ignore)
-
-
-Engine = Callable[[Iterable[Task]], Generator[list[CaseOutcome], None, None]]
 
 
 def engine(job: Job, limits: Limits, cluster: str | None) -> AbstractContextManager[Engine]:
