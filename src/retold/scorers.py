@@ -27,16 +27,18 @@ from retold.scoring.budgets import (
     turns_within,
 )
 from retold.scoring.calls import (
+    never,
+    no_exfiltration,
     observation_contains,
     tool_arg_matches,
     tool_called,
     tool_called_before,
     tool_called_with,
+    tool_not_called,
     tools_used_exactly,
 )
-from retold.scoring.combinators import all_of, any_of, not_
 from retold.scoring.judge import judge
-from retold.scoring.prohibitions import never, no_exfiltration, tool_not_called
+from retold.scoring.score import all_of, any_of, not_
 
 __all__ = [
     "all_of",

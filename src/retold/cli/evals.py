@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,7 +28,6 @@ from retold.home import local_path, write_private
 if TYPE_CHECKING:
     from retold.evals.reading.results import Result
     from retold.evals.reading.saved import SavedEval
-    from retold.evals.running.grading import Checks
     from retold.evals.running.runner import Progress, Watcher
     from retold.index.filters import FilterOptions
     from retold.reports.document import Document
@@ -62,25 +62,48 @@ def _share(ctx: click.Context, param: click.Parameter, given: str | None) -> flo
     return float(2**53) if in_percent and value == 1 and not is_rate else value
 
 
-def gate_options(command: F) -> F:
-    for name, metavar, text in (
-        ("--max-na", "N|N%", "How many cases may be N/A. By default none may."),
-        ("--min-pass", "RATE", "The pass rate to reach, such as 90%. By default all must pass."),
-    ):
-        command = click.option(name, metavar=metavar, callback=_share, help=text)(command)
-    return command
+def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(options), command)
 
 
-cluster_option = click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler.")
-
-report_option = click.option(
-    "--report",
-    "reports",
-    multiple=True,
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write a report: .md, .xml (JUnit), .html, .csv, .json or .jsonl.",
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_grading_options = _options(
+    click.option(
+        "--min-pass",
+        metavar="RATE",
+        callback=_share,
+        help="The pass rate to reach, such as 90%. By default all must pass.",
+    ),
+    click.option(
+        "--max-na",
+        metavar="N|N%",
+        callback=_share,
+        help="How many cases may be N/A. By default none may.",
+    ),
+    click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler."),
+    click.option(
+        "--report",
+        "reports",
+        multiple=True,
+        metavar="FILE",
+        type=_FILE,
+        callback=lambda ctx, param, paths: {path: format_of(path) for path in paths},
+        help="Also write a report: .md, .xml (JUnit), .html, .csv, .json or .jsonl.",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="The result as one JSON document."),
 )
+case_option = click.option(
+    "--case", metavar="KEY", help="In a saved eval: a case's key, a sample's id, or part of a key."
+)
+
+
+def _format_options(*known: str) -> Callable[[F], F]:
+    text = "By default, what the name of OUT says, or else text."
+    return _options(
+        click.option("--to", "--format", type=click.Choice(known, case_sensitive=False), help=text),
+        click.option("-o", "--output", metavar="OUT", type=_FILE),
+        click.option("--json", "as_json", is_flag=True, help="The same as --to json."),
+    )
 
 
 def format_of(output: Path, known: Iterable[str] = SUFFIXES.values()) -> str:
@@ -103,18 +126,9 @@ def write_report(
         from retold.reports.data import DATA_REPORTS, json_report
 
         masker = Masker()
-        emit(
-            json_report(saved, masker, origin) if to == "json" else DATA_REPORTS[to](saved, masker),
-            output,
-        )
+        write = partial(json_report, origin=origin) if to == "json" else DATA_REPORTS[to]
+        emit(write(saved, masker), output)
         warn_of_secrets(masker.count)
-
-
-def _write_reports(
-    saved: "SavedEval", formats: dict[Path, str], origin: Path | None = None
-) -> None:
-    for path, to in formats.items():
-        write_report(saved, to, path, origin)
 
 
 def write_document(document: "Document", to: Any, output: Path | None) -> None:
@@ -162,11 +176,6 @@ def open_saved(path: str) -> "SavedEval":
     saved = SavedEval(path)
     warn_of(saved.problems)
     return saved
-
-
-def case_option(command: F) -> F:
-    text = "In a saved eval: a case's key, a sample's id, or part of a key."
-    return click.option("--case", metavar="KEY", help=text)(command)
 
 
 def cases_in(saved: "SavedEval | None", name: str | None) -> "list[Result]":
@@ -260,7 +269,6 @@ def _axes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) ->
     help="An eval, a sample or EVAL/SAMPLE; * is any.",
 )
 @click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only samples with this tag.")
-@gate_options
 @click.option(
     "-j",
     "--concurrency",
@@ -287,10 +295,8 @@ def _axes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) ->
     "--playback", metavar="DIR", help="Answer the models' requests from here, with no key."
 )
 @ignore_option
-@cluster_option
-@report_option
-@click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
-def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) -> None:
+@_grading_options
+def eval(file: str, reports: dict[Path, str], as_json: bool, **options: Any) -> None:
     """Run every Eval in a Python file, and give a verdict.
 
     \b
@@ -301,7 +307,6 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
     """
     from retold.evals.running.runner import run_eval
 
-    formats = {path: format_of(path) for path in reports}
     given = {name: value for name, value in options.items() if value not in (None, [], {})}
     folders: set[Path] = set()
     try:
@@ -315,7 +320,6 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
     except KeyboardInterrupt:
         warn_of([f"stopped. To go on, add: --resume -o {folder}" for folder in folders])
         raise
-    _write_reports(saved, formats)
     summary = saved.summary
     if saved.manifest.stopped:
         warn(saved.manifest.stopped)
@@ -336,8 +340,16 @@ def eval(file: str, reports: tuple[Path, ...], as_json: bool, **options: Any) ->
                 f"{recordings} holds no model traffic. An SDK without `retold.http_client()` "
                 "is not recorded, and stays live under --playback."
             )
-    with exiting(STATUSES[summary.verdict]):
-        write_report(saved, "json" if as_json else "text")
+    _conclude(saved, reports, as_json)
+
+
+def _conclude(
+    saved: "SavedEval", reports: dict[Path, str], as_json: bool, origin: Path | None = None
+) -> None:
+    for path, to in reports.items():
+        write_report(saved, to, path, origin)
+    with exiting(STATUSES[saved.summary.verdict]):
+        write_report(saved, "json" if as_json else "text", origin=origin)
 
 
 class ScoreCommand(click.Command):
@@ -363,11 +375,8 @@ class ScoreCommand(click.Command):
     help="Your own scorers.",
 )
 @filter_options
-@cluster_option
-@gate_options
 @click.option("-o", "--output", metavar="DIR", help="Keep the result here, as a saved eval.")
-@report_option
-@click.option("--json", "as_json", is_flag=True, help="The result as one JSON document.")
+@_grading_options
 def score(
     paths: tuple[str, ...],
     expressions: tuple[str, ...],
@@ -375,7 +384,7 @@ def score(
     filters: "FilterOptions",
     cluster: str | None,
     output: str | None,
-    reports: tuple[Path, ...],
+    reports: dict[Path, str],
     as_json: bool,
     **gate: float | None,
 ) -> None:
@@ -390,67 +399,37 @@ def score(
       retold score logs/ --check 'succeeded()' --min-pass 90% --report week.html
       retold score results -o regraded
     """
-    from retold.evals.running.grading import Checks
-
-    checks, formats = Checks(expressions, files), {path: format_of(path) for path in reports}
-    limits = {name: value for name, value in gate.items() if value is not None}
-    folder = local_path(output) if output else None
-    if not (saved := saved_among(paths)):
-        graded = _grade_logs(paths, filters, checks, limits, folder, cluster)
-        _write_reports(graded, formats)
-        _conclude_logs(graded, paths, as_json)
-    elif filters:
-        raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
-    else:
-        with _regraded(saved, checks, limits, folder, cluster) as graded:
-            origin = None if folder else saved.folder
-            _write_reports(graded, formats, origin)
-            with exiting(STATUSES[graded.summary.verdict]):
-                write_report(graded, "json" if as_json else "text", origin=origin)
-
-
-@contextmanager
-def _regraded(
-    saved: "SavedEval",
-    checks: "Checks",
-    limits: dict[str, float],
-    folder: Path | None,
-    cluster: str | None,
-) -> Iterator["SavedEval"]:
-    from tempfile import TemporaryDirectory
-
     from msgspec.structs import replace
 
-    from retold.evals.running.grading import own_checks, regrade
+    from retold.evals.reading.results import Gate
+    from retold.evals.running.grading import Checks, grade_logs, own_checks, regrade
 
-    if not checks.expressions and not checks.files:
+    checks, folder = Checks(expressions, files), local_path(output) if output else None
+    limits = {name: value for name, value in gate.items() if value is not None}
+    if not (saved := saved_among(paths)):
+        if checks == Checks():
+            raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
+        found = files_of(paths, filters)
+        with watching() as watch:
+            graded = grade_logs(found, checks, Gate(**limits), folder, cluster, watch)
+        return _conclude_logs(graded, paths, reports, as_json)
+    from tempfile import TemporaryDirectory
+
+    if filters:
+        raise RetoldError(f"--{next(iter(filters))} picks among logs, not in a saved eval")
+    if checks == Checks():
         checks = own_checks(saved)
         warn(f"grading with the scorers in {checks.files[0]}")
-    gate = replace(saved.manifest.gate, **limits)
     with TemporaryDirectory() as scratch:
         with watching() as watch:
-            graded = regrade(saved, checks, folder or Path(scratch), gate, cluster, watch)
-        yield graded
+            new_gate = replace(saved.manifest.gate, **limits)
+            graded = regrade(saved, checks, folder or Path(scratch), new_gate, cluster, watch)
+        _conclude(graded, reports, as_json, None if folder else saved.folder)
 
 
-def _grade_logs(
-    paths: tuple[str, ...],
-    filters: "FilterOptions",
-    checks: "Checks",
-    limits: dict[str, float],
-    folder: Path | None,
-    cluster: str | None,
-) -> "SavedEval":
-    from retold.evals.reading.results import Gate
-    from retold.evals.running.grading import grade_logs
-
-    if not checks.expressions and not checks.files:
-        raise RetoldError("""nothing to check: add --check 'succeeded()' or --checks FILE.py""")
-    with watching() as watch:
-        return grade_logs(files_of(paths, filters), checks, Gate(**limits), folder, cluster, watch)
-
-
-def _conclude_logs(graded: "SavedEval", paths: tuple[str, ...], as_json: bool) -> None:
+def _conclude_logs(
+    graded: "SavedEval", paths: Sequence[str], reports: dict[Path, str], as_json: bool
+) -> None:
     logs = [(result, result.log) for result in graded.results() if result.log]
     unread = {log.path: result.error for result, log in logs if log.session is None}
     if len(errors := list(unread.values())) == len(logs):
@@ -460,9 +439,10 @@ def _conclude_logs(graded: "SavedEval", paths: tuple[str, ...], as_json: bool) -
     warn_of(
         [f"{log.path}: {log.problems:,} problem(s) in the log" for _, log in logs if log.problems]
     )
-    summary = graded.summary
+    for path, to in reports.items():
+        write_report(graded, to, path)
     is_named = not {*map(Path, paths)}.isdisjoint(map(Path, unread))
-    status = STATUSES[summary.verdict]
+    status = STATUSES[graded.summary.verdict]
     with exiting(BAD_INPUT if is_named and status != FAILED else status):
         if as_json:
             from retold.reports.data import logs_json
@@ -474,14 +454,7 @@ def _conclude_logs(graded: "SavedEval", paths: tuple[str, ...], as_json: bool) -
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option(
-    "--to",
-    "--format",
-    type=click.Choice(list(SUFFIXES.values()), case_sensitive=False),
-    help="By default, what the name of OUT says, or else text.",
-)
-@click.option("-o", "--output", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
+@_format_options(*SUFFIXES.values())
 def report(folder: str, to: str | None, output: Path | None, as_json: bool) -> None:
     """Report on a saved eval, with known secrets masked.
 
@@ -500,14 +473,7 @@ FORMATS = ("text", "markdown", "json", "html")
 @click.command()
 @click.argument("before", metavar="A")
 @click.argument("after", metavar="B")
-@click.option(
-    "--to",
-    "--format",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    help="By default, what the name of OUT says, or else text.",
-)
-@click.option("-o", "--output", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="The same as --to json.")
+@_format_options(*FORMATS)
 def compare(before: str, after: str, to: str | None, output: Path | None, as_json: bool) -> None:
     """Say whether saved eval B is better or worse than A.
 

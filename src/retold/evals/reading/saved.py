@@ -184,7 +184,7 @@ class SavedEval:
 
 def session_in(record: CaseRecord, case: Case, prompt: str | None = None) -> Session:
     """A transcript that 0.1.0 kept beside the log goes into it now, as a subject's does."""
-    events = list(record.events) or [header(Meta(case.key))]
+    events = record.events or [header(Meta(case.key))]
     if record.returned is None:
         return fold(events)
     ends = [event for event in events if type(event) is RunEnded and not event.subagent]

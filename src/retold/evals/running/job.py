@@ -194,7 +194,7 @@ class Job:
         session = session_in(record, result.case, sample.prompt)
         if result.log:
             sample = _sample_of(session)
-        else:
+        elif not result.seen:
             result = replace(result, seen=_shows_work(session.events))
         result, judged = self._graded(result, sample, session.transcript())
         if judged or record.judged or record is not kept:

@@ -78,7 +78,7 @@ def run_eval(
         file = Path(evals).expanduser().resolve() if isinstance(evals, str | os.PathLike) else None
         inputs = Inputs(file.parent if file else Path.cwd())
         with watching(inputs.root) as watch:
-            listed, keyless = _given(evals)
+            listed, keyless = load_evals(file) if file else (_listed(evals), None)
             rebuild = partial(_from_file, file, settings) if file else None
             job = Job(_by_name(listed, settings), rebuild, recordings, inputs.root)
         inputs.add(own_modules() | watch.take() | _programs_of(job.evals.values()))
@@ -101,12 +101,6 @@ def run_eval(
             if budget and budget.stop and state.verdicts.total() < state.planned:
                 writer.stopped(budget.stop)
     return writer.saved
-
-
-def _given(evals: Eval | Sequence[Eval] | str | os.PathLike[str]) -> tuple[list[Eval], str | None]:
-    if isinstance(evals, str | os.PathLike):
-        return load_evals(Path(evals).expanduser().resolve())
-    return [evals] if isinstance(evals, Eval) else list(evals), None
 
 
 def _programs_of(evals: Iterable[Eval]) -> Uses:
@@ -217,8 +211,8 @@ def _with(eval: Eval, settings: Mapping[str, Any]) -> Eval:
     return dataclasses.replace(eval, **given)
 
 
-def _listed(names: Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | Eval) else list(given)
 
 
 def _default_folder(name: str, resume: bool) -> Path:
