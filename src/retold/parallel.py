@@ -8,13 +8,12 @@ Why not loky or pebble: their workers outlive a killed parent, loky cannot end o
 one crashed, and pebble leaves the children of an ended task running.
 """
 
+from __future__ import annotations
+
 import gc
 import os
 import pickle
-import selectors
-import shutil
 import signal
-import socket
 import stat
 import sys
 import threading
@@ -38,6 +37,7 @@ from retold.processes import (
 )
 
 if TYPE_CHECKING:
+    from socket import socket
     from subprocess import Popen
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def can_fork() -> bool:
 class Parent:
     """The pool, as a worker sees it. Any thread may send and receive."""
 
-    def __init__(self, channel: socket.socket, scratch: Path | None) -> None:
+    def __init__(self, channel: socket, scratch: Path | None) -> None:
         self._channel, self._scratch = channel, scratch
         self._inbox = SimpleQueue[bytes]()
         self._sending = threading.Lock()
@@ -80,6 +80,8 @@ class Parent:
                     self._inbox.put(incoming.read(int.from_bytes(head)))
         finally:
             if self._scratch and head != _LEAVE:
+                import shutil
+
                 shutil.rmtree(self._scratch, ignore_errors=True)
             exit_with_children()
 
@@ -92,10 +94,12 @@ class Worker:
     """A worker, as the pool sees it."""
 
     def __init__(self, serve: Serve, fork: bool, scratch: Path | None) -> None:
+        from socket import socketpair
+
         self._unread = bytearray()
         self._process: Popen[bytes] | None = None
         pickled = None if fork else pickle.dumps(serve)
-        self.channel, theirs = socket.socketpair()
+        self.channel, theirs = socketpair()
         self.channel.settimeout(None)
         with theirs:
             if pickled is None:
@@ -132,9 +136,11 @@ class Pool:
     """If its process is killed, the workers delete the folder `scratch` before they leave."""
 
     def __init__(self, fork: bool, scratch: Path | None = None) -> None:
+        from selectors import DefaultSelector
+
         self.workers: list[Worker] = []
         self._fork, self._scratch = fork, scratch
-        self._selector = selectors.DefaultSelector()
+        self._selector = DefaultSelector()
 
     def __enter__(self) -> Self:
         return self
@@ -152,8 +158,10 @@ class Pool:
             self._selector.close()
 
     def start(self, serve: Serve) -> Worker:
+        from selectors import EVENT_READ
+
         self.workers.append(worker := Worker(serve, self._fork, self._scratch))
-        self._selector.register(worker.channel, selectors.EVENT_READ, worker)
+        self._selector.register(worker.channel, EVENT_READ, worker)
         return worker
 
     def receive(self, timeout: float | None = None) -> list[tuple[Worker, list[bytes] | None]]:
@@ -184,13 +192,13 @@ class Pool:
                     self._remove(worker)
 
 
-def _send(channel: socket.socket, message: bytes) -> None:
+def _send(channel: socket, message: bytes) -> None:
     # If the other end has died, the next read says so.
     with suppress(ConnectionError):
         channel.sendall(len(message).to_bytes(8) + message)
 
 
-def _fork(serve: Serve, channel: socket.socket, scratch: Path | None) -> int:
+def _fork(serve: Serve, channel: socket, scratch: Path | None) -> int:
     if pid := os.fork():
         return pid
     try:
@@ -220,7 +228,7 @@ _spawned(*given)
 """
 
 
-def _spawn(channel: socket.socket, scratch: Path | None) -> "tuple[Popen[bytes], int]":
+def _spawn(channel: socket, scratch: Path | None) -> tuple[Popen[bytes], int]:
     """The process and the worker's own id. In a Windows venv, the process is only a launcher."""
     import subprocess
 
@@ -252,6 +260,8 @@ def could_not_start(status: int) -> RetoldError:
 
 
 def _spawned(handle: Any, scratch: Path | None) -> NoReturn:
+    import socket
+
     if sys.platform == "win32":
         channel = socket.fromshare(handle)
     else:
@@ -260,7 +270,7 @@ def _spawned(handle: Any, scratch: Path | None) -> NoReturn:
     _work(lambda parent: pickle.loads(parent.receive())(parent), channel, scratch)
 
 
-def _work(serve: Serve, channel: socket.socket, scratch: Path | None) -> NoReturn:
+def _work(serve: Serve, channel: socket, scratch: Path | None) -> NoReturn:
     try:
         # Ctrl-C does not reach a group of its own, and by it a crashed worker's children are found.
         if sys.platform != "win32" and os.getpgrp() != os.getpid():
