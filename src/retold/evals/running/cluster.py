@@ -5,11 +5,11 @@ Dask runs a lost batch again elsewhere. Each batch retries and backs off by itse
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 from retold.errors import RetoldError
 from retold.evals.running.job import CaseOutcome, Engine, Job, Task
@@ -17,15 +17,13 @@ from retold.evals.running.packing import pack_job, unpack_job
 from retold.evals.running.pool import run_tasks
 from retold.evals.running.schedule import Limits
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _BATCH_SECONDS, _LARGEST_BATCH = 2.0, 2000
 _POLL_SECONDS = 0.02
 
 
 @contextmanager
-def connected(address: str) -> Iterator[Any]:
+def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator[Engine]:
+    packed = pack_job(job, local=False)
     try:
         import distributed
     except ImportError:
@@ -40,60 +38,38 @@ def connected(address: str) -> Iterator[Any]:
             client.wait_for_workers(1, timeout=60)
         except TimeoutError:
             raise RetoldError(f"the cluster at {address} has no workers") from None
-        yield client
+        yield partial(_in_batches, client, packed, limits)
 
 
-def in_batches(
-    client: Any,
-    function: Callable[[list[T]], list[R]],
-    items: Iterable[T],
-    slots: int,
-    sizes: tuple[int, int] = (1, _LARGEST_BATCH),
-) -> Generator[list[R], None, None]:
-    """The results of at most `slots` batches at a time, and an empty list while there are none."""
-    least, most = sizes
-    items, size = iter(items), least
+def _in_batches(
+    client: Any, packed: bytes, limits: Limits, tasks: Iterable[Task]
+) -> Generator[list[CaseOutcome], None, None]:
+    """The outcomes as they come, and an empty list now and then while there are none."""
+    slots = min(limits.concurrency, max(1, sum(client.nthreads().values())))
+    size = least = limits.concurrency // slots
+    # A batch cannot be stopped, so under a budget none holds more than can run at once.
+    most = least if (budget := limits.budget) else _LARGEST_BATCH
+    allowed = takewhile(lambda _: not (budget and budget.stop), tasks)
     running: dict[Any, tuple[float, int]] = {}
     while True:
-        while len(running) < slots and (batch := list(islice(items, size))):
+        while len(running) < slots and (batch := list(islice(allowed, size))):
             # Bound beforehand, or Dask would search every item for tasks of its own.
-            future = client.submit(partial(function, batch), pure=False)
-            running[future] = time.monotonic(), len(batch)
+            run = partial(_run_batch, packed, Limits(least, limits.retries), batch)
+            running[client.submit(run, pure=False)] = time.monotonic(), len(batch)
         if not running:
             return
         time.sleep(_POLL_SECONDS)
-        results: list[R] = []
+        outcomes: list[CaseOutcome] = []
         for future in [future for future in running if future.done()]:
             began, count = running.pop(future)
             fitting = math.ceil(count * _BATCH_SECONDS / (time.monotonic() - began + 1e-3))
             size = max(least, min(fitting, 4 * count, most))
             try:
-                results += future.result()
+                outcomes += future.result()
             except Exception as error:
-                yield results
+                yield outcomes
                 raise RetoldError(f"on the cluster: {type(error).__name__}: {error}") from None
-        yield results
-
-
-@contextmanager
-def cluster_engine(address: str, job: Job, limits: Limits) -> Iterator[Engine]:
-    packed = pack_job(job, local=False)
-    with connected(address) as client:
-        slots = min(limits.concurrency, threads_of(client))
-        each = limits.concurrency // slots
-        run_batch = partial(_run_batch, packed, Limits(each, limits.retries))
-        # A batch cannot be stopped, so under a budget none holds more than can run at once.
-        sizes = each, each if (budget := limits.budget) else _LARGEST_BATCH
-
-        def run(tasks: Iterable[Task]) -> Generator[list[CaseOutcome], None, None]:
-            allowed = takewhile(lambda _: not (budget and budget.stop), tasks)
-            return in_batches(client, run_batch, allowed, slots, sizes)
-
-        yield run
-
-
-def threads_of(client: Any) -> int:
-    return max(1, int(sum(client.nthreads().values())))
+        yield outcomes
 
 
 def _run_batch(packed: bytes, limits: Limits, tasks: list[Task]) -> list[CaseOutcome]:
