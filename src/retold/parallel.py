@@ -55,7 +55,7 @@ def can_fork() -> bool:
     return method is None and sys.platform == "linux"
 
 
-class Parent:
+class ParentProcess:
     """The pool, as a worker sees it. Any thread may send and receive."""
 
     def __init__(self, channel: socket, scratch: Path | None) -> None:
@@ -86,7 +86,7 @@ class Parent:
             exit_with_children()
 
 
-Serve = Callable[[Parent], object]
+Serve = Callable[[ParentProcess], object]
 """All that a worker does. It must pickle, unless the worker is a fork."""
 
 
@@ -284,7 +284,7 @@ def _work(serve: Serve, channel: socket, scratch: Path | None) -> NoReturn:
         collect_rarely()
         adopt_orphans()
         channel.settimeout(None)
-        serve(Parent(channel, scratch))
+        serve(ParentProcess(channel, scratch))
     except RetoldError as error:
         print(f"retold: {error}", file=sys.stderr)
     except BaseException:
@@ -364,7 +364,7 @@ def _feed(pool: Pool, batches: deque[list[Path]], answers: SimpleQueue[bytes | E
         answers.put(error)
 
 
-def _apply(function: Callable[[Path], object], parent: Parent) -> None:
+def _apply(function: Callable[[Path], object], parent: ParentProcess) -> None:
     while True:
         paths = pickle.loads(parent.receive())
         try:

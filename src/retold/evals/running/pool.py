@@ -21,7 +21,7 @@ from retold.evals.running.inputs import watching
 from retold.evals.running.job import CaseOutcome, Job, Task
 from retold.evals.running.schedule import Limits, Schedule
 from retold.evals.running.spool import Spool, spooled
-from retold.parallel import Parent, Pool, Worker, can_fork, could_not_start
+from retold.parallel import ParentProcess, Pool, Worker, can_fork, could_not_start
 from retold.processes import cores, exit_words, reap_orphans
 
 _TICK = 0.05
@@ -55,7 +55,7 @@ def run_tasks(
             yield dispatcher.collect()
 
 
-def _serve(job: Job | bytes, path: Path, parent: Parent) -> None:
+def _serve(job: Job | bytes, path: Path, parent: ParentProcess) -> None:
     if isinstance(job, bytes):
         from retold.evals.running.packing import unpack_job
 
