@@ -11,12 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from retold import events as e
+from retold.events import Config, Opaque, Reasoning, Text, ToolCall, ToolResult, Usage
 from retold.formats import Format, Source
 from retold.formats.helpers import folder_in, stamped, unknown
-from retold.model import events as e
-from retold.model.blocks import Opaque, Reasoning, Text, ToolCall, ToolResult
-from retold.model.config import Config
-from retold.model.usage import Usage
 
 Row = dict[str, Any]
 

@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from retold.index.queries import search as search
     from retold.index.queries import usage as usage
     from retold.model.config import ToolSpec as ToolSpec
+    from retold.model.events import Gap as Gap
+    from retold.model.events import Problem as Problem
+    from retold.model.history import Call as Call
+    from retold.model.history import Message as Message
     from retold.model.sample import Earlier as Earlier
     from retold.model.sample import RecordedCall as RecordedCall
     from retold.model.sample import Sample as Sample
@@ -42,10 +46,12 @@ if TYPE_CHECKING:
     from retold.replaying.player import StaleRecording as StaleRecording
     from retold.replaying.replay import replay as replay
     from retold.scoring.score import Score as Score
+    from retold.scoring.score import Scorer as Scorer
     from retold.scoring.score import grade as grade
     from retold.session.chat import Chat as Chat
     from retold.session.session import Run as Run
     from retold.session.session import Session as Session
+    from retold.session.spend import Spend as Spend
     from retold.stores import Busy as Busy
     from retold.stores import Store as Store
     from retold.stores.opening import open_store as open_store
@@ -95,14 +101,20 @@ _HOMES = {
     "grade": "retold.scoring.score",
     "session_of": "retold.formats.interchange.transcript",
     "read": "retold.stores.opening",
+    "Message": "retold.model.history",
+    "Call": "retold.model.history",
+    "Spend": "retold.session.spend",
+    "Problem": "retold.model.events",
+    "Gap": "retold.model.events",
+    "Scorer": "retold.scoring.score",
 }
 __all__ = [*_HOMES, "scorers"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name == "scorers":
-            return import_module("retold.scorers")
+        if name in ("events", "scorers", "types"):
+            return import_module(f"retold.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'retold' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(_HOMES[name]), name)

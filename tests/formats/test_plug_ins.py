@@ -241,6 +241,6 @@ def plug_in(code, root, monkeypatch, version="1.0"):
     (info := root / version / f"odd-{version}.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text(f"Name: odd\nVersion: {version}\n")
     (info / "entry_points.txt").write_text("[retold.formats]\nodd = odd:FORMAT\n")
-    imports = "from retold.formats import Format\nfrom retold.model import events as e\n"
+    imports = "from retold.formats import Format\nfrom retold import events as e\n"
     (info.parent / "odd.py").write_text(imports + code)
     monkeypatch.setenv("PYTHONPATH", str(info.parent))

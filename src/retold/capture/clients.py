@@ -69,6 +69,8 @@ class _Rebuildable:
 
 
 class Client(_Rebuildable, httpx2.Client):
+    """An `httpx2.Client` that records what it sends to a model."""
+
     def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:
@@ -94,6 +96,8 @@ class Client(_Rebuildable, httpx2.Client):
 
 
 class AsyncClient(_Rebuildable, httpx2.AsyncClient):
+    """An `httpx2.AsyncClient` that records what it sends to a model."""
+
     async def send(
         self, request: httpx2.Request, *, stream: bool = False, **options: Any
     ) -> httpx2.Response:

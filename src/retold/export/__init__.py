@@ -33,6 +33,8 @@ class Options(Value, frozen=True):
 
 
 class Exported(NamedTuple):
+    """An export's bytes, and notes on how it was made."""
+
     data: bytes
     notes: list[str]
     """What the user should be told: how many secrets were masked, what was repaired."""

@@ -29,12 +29,16 @@ class Node(
 
 
 class MediaSource(Node):
+    """Where an attachment is."""
+
     media_type: str
     path: str
     duration_sec: float | None = None
 
 
 class ContentPart(Node):
+    """Text or an attachment in a message."""
+
     type: str
     text: str | None = None
     source: MediaSource | None = None
@@ -44,6 +48,8 @@ Content = str | list[ContentPart]
 
 
 class ToolCall(Node):
+    """A call that a step made."""
+
     tool_call_id: str
     function_name: str
     arguments: Any
@@ -51,6 +57,8 @@ class ToolCall(Node):
 
 
 class Ref(Node):
+    """Names a subagent's trajectory."""
+
     trajectory_id: str | None = None
     trajectory_path: str | None = None
     session_id: str | None = None
@@ -58,6 +66,8 @@ class Ref(Node):
 
 
 class Result(Node):
+    """What one call returned."""
+
     source_call_id: str | None = None
     content: Content | None = None
     subagent_trajectory_ref: list[Ref] | None = None
@@ -65,10 +75,14 @@ class Result(Node):
 
 
 class Observation(Node):
+    """What a step's calls returned."""
+
     results: list[Result]
 
 
 class Metrics(Node):
+    """The tokens and cost of one step."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
@@ -80,6 +94,8 @@ class Metrics(Node):
 
 
 class FinalMetrics(Node):
+    """The totals of a trajectory."""
+
     total_prompt_tokens: int | None = None
     total_completion_tokens: int | None = None
     total_cached_tokens: int | None = None
@@ -89,6 +105,8 @@ class FinalMetrics(Node):
 
 
 class Step(Node):
+    """One message, with a model's calls and what they returned."""
+
     step_id: int
     source: str
     message: Content
@@ -109,6 +127,8 @@ class Step(Node):
 
 
 class Agent(Node):
+    """The program that made a trajectory."""
+
     name: str
     version: str
     model_name: str | None = None
@@ -117,6 +137,8 @@ class Agent(Node):
 
 
 class Trajectory(Node, kw_only=True):
+    """One agent's steps, in the Agent Trajectory Interchange Format."""
+
     schema_version: str
     session_id: str | None = None
     trajectory_id: str | None = None

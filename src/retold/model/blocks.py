@@ -18,6 +18,8 @@ source does not say how it went."""
 
 
 class Citation(Value, frozen=True):
+    """A source that a text or a search names."""
+
     url: str | None = None
     """None where a document is cited and not a page."""
     title: str | None = None
@@ -25,12 +27,16 @@ class Citation(Value, frozen=True):
 
 
 class Text(Value, frozen=True, tag="text"):
+    """Prose, with the sources that it cites."""
+
     text: str
     citations: tuple[Citation, ...] = ()
     extra: Json | None = None
 
 
 class Reasoning(Value, frozen=True, tag="reasoning"):
+    """A model's thinking, with what its provider needs to take it back."""
+
     text: str
     signature: str | None = None
     """Proof of origin. Only the provider that made it accepts it back."""
@@ -49,6 +55,8 @@ class Media(Value, frozen=True, tag="media"):
 
 
 class ToolCall(Value, frozen=True, tag="tool_call"):
+    """A request to run a tool."""
+
     id: str
     name: str
     arguments: Any = None
@@ -80,6 +88,8 @@ Part = Text | Media | Opaque
 
 
 class ToolResult(Value, frozen=True, tag="tool_result"):
+    """What a tool returned."""
+
     call: str | None
     """The id of the call that it answers. None for an observation that answers no call."""
     content: str | list[Part] = ""

@@ -5,6 +5,8 @@ from retold.model.value import Json, Value
 
 
 class ToolSpec(Value, frozen=True):
+    """A tool that the model is offered, and what it can do."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -18,6 +20,8 @@ class ToolSpec(Value, frozen=True):
 
 
 class Config(Value, frozen=True):
+    """The model, system prompt, tools and settings under which requests are made."""
+
     model: str | None = None
     provider: str | None = None
     system_prompt: str | None = None

@@ -20,6 +20,8 @@ class EpisodeUsage(Value, frozen=True):
 
 
 class Episode(Value, frozen=True, omit_defaults=False):
+    """How a stretch of work went, in counts."""
+
     turns: Count = 0
     usage: EpisodeUsage = EpisodeUsage(0, 0, 0, 0)
     usage_complete: bool = False

@@ -36,6 +36,8 @@ class Parent(Value, frozen=True):
 
 
 class Meta(Value, frozen=True):
+    """What a session is: its id, its program and where it came from."""
+
     id: str
     agent: str = "retold"
     """The program that ran the session, such as `claude-code`."""
@@ -77,6 +79,8 @@ def header(meta: Meta, subagent: str | None = None) -> Header:
 
 
 class Configured(BaseEvent, frozen=True, tag="config"):
+    """The config for the requests that follow."""
+
     config: Config
     since: str | None = None
     """The message from which it already applied, where it became known late."""
@@ -90,6 +94,8 @@ class RunStarted(BaseEvent, frozen=True, tag="run_start"):
 
 
 class RunEnded(BaseEvent, frozen=True, tag="run_end"):
+    """How the open run ended, and what it produced."""
+
     status: Outcome | None = None
     """None where the source says only that the run is over."""
     error: str | None = None
@@ -218,6 +224,8 @@ class Tainted(BaseEvent, frozen=True, tag="taint"):
 
 
 class Totalled(BaseEvent, frozen=True, tag="totals"):
+    """The source's own totals for the session."""
+
     totals: Totals
 
 

@@ -52,6 +52,8 @@ class Call(Built):
 
 
 class Message(Built):
+    """What a person, a model, a tool or a harness said, and whether it still stands."""
+
     id: str
     role: Role
     origin: Origin

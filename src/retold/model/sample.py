@@ -32,6 +32,8 @@ class RecordedCall(Value, frozen=True):
 
 
 class Sample(Value, frozen=True):
+    """One input to an eval, and what is expected of it."""
+
     id: str
     input: str | list[str]
     """What the person says, as it was given: one message or several."""

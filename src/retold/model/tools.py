@@ -22,6 +22,8 @@ def either(a: Flag, b: Flag) -> Flag:
 
 
 class Taint(Value, frozen=True, omit_defaults=False):
+    """Whether private or untrusted content has been read. None is unknown."""
+
     private: Flag = False
     untrusted: Flag = False
     private_cause: str | None = None
@@ -62,6 +64,8 @@ Kind = Literal["shell", "read", "write", "web", "agent", "other"]
 
 
 class Capabilities(Value, frozen=True):
+    """What a tool is declared to do. None is unknown."""
+
     private_data: Flag = False
     """Any result, even an error, is private."""
     untrusted_input: Flag = False

@@ -23,6 +23,8 @@ class Modality(Value, frozen=True):
 
 
 class Usage(Value, frozen=True):
+    """What one request used, and the terms that set its price."""
+
     input_tokens: int = 0
     """The whole prompt: cache reads and cache writes are part of it."""
     output_tokens: int = 0

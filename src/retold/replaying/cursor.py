@@ -48,6 +48,8 @@ class Move(Value, frozen=True):
 
 
 class Divergence(Value, frozen=True):
+    """A point at which the replay did not do what the recording did."""
+
     kind: DivergenceKind
     index: int
     """Of the call among the recorded ones, from 0."""

@@ -45,6 +45,8 @@ def player_for(
 
 
 class Playback(AbstractContextManager[Player]):
+    """The block in which requests are answered from a recording."""
+
     def __init__(self, player: Player) -> None:
         self._player = player
         self._entered = ExitStack()

@@ -39,6 +39,8 @@ ReplayVerdict = Literal["pass", "fail", "inconclusive"]
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    """One pass of a live model over the recording."""
+
     verdict: ReplayVerdict
     reason: str
     divergences: list[Divergence]
@@ -91,6 +93,8 @@ class Probe:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
+    """All the trials of one replay."""
+
     trials: list[Trial]
     """Those of the probes too."""
     probes: list[Probe]

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache, partial, wraps
-from typing import Any, Literal, ParamSpec
+from typing import Any, Literal, ParamSpec, Protocol
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -73,8 +73,12 @@ class Score(Value, frozen=True):
         return document | {"na": True} if self.na else document
 
 
-Scorer = Callable[[Sample, Transcript], Score | bool | float | Awaitable[Score | bool | float]]
-"""A function that judges a run. It may be async."""
+class Scorer(Protocol):
+    """A function that judges a run. It may be async."""
+
+    def __call__(
+        self, sample: Sample, transcript: Transcript, /
+    ) -> Score | bool | float | Awaitable[Score | bool | float]: ...
 
 
 def name_of(scorer: Scorer) -> str:

@@ -22,17 +22,23 @@ class Wire(Value, frozen=True, omit_defaults=False, rename="camel"):
 
 
 class Link(Wire, frozen=True):
+    """A cited page."""
+
     title: str
     url: str
 
 
 class TextItem(Wire, frozen=True, tag="text"):
+    """Prose in a chat."""
+
     content: str
     citations: list[Link] = []
     type = "text"
 
 
 class ToolItem(Wire, frozen=True, tag="tool"):
+    """That a tool was used, without its arguments or result."""
+
     name: str
     status: Literal["ok", "error", "pending"]
     queries: list[str] = []
@@ -41,6 +47,8 @@ class ToolItem(Wire, frozen=True, tag="tool"):
 
 
 class DataItem(Wire, frozen=True, tag="data"):
+    """A payload, at its place in a chat."""
+
     tool: str
     payload: Json
     type = "data"
@@ -50,11 +58,15 @@ Item = TextItem | ToolItem | DataItem
 
 
 class Payload(Wire, frozen=True):
+    """What an emit tool sent to the chat."""
+
     tool: str
     payload: Json
 
 
 class TokenUsage(Wire, frozen=True):
+    """The tokens of a run's answers."""
+
     input: int
     input_cached: int
     input_cache_write: int
@@ -64,6 +76,8 @@ class TokenUsage(Wire, frozen=True):
 
 
 class Chat(Wire, frozen=True):
+    """A run as its user may see it."""
+
     id: str
     status: Literal["pending", "completed", "failed"]
     created_at: datetime

@@ -39,6 +39,8 @@ class Convo:
 
 @dataclass(slots=True)
 class TaintTimeline:
+    """The taint as it grew along the convo."""
+
     checkpoints: list[tuple[int, Taint]] = field(default_factory=list)
     """Each is a count of convo messages, and the taint once those had been written."""
 

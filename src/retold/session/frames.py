@@ -50,6 +50,8 @@ class Reset(BaseFrame, frozen=True, tag="reset"):
 
 
 class Token(BaseFrame, frozen=True, tag="token"):
+    """More prose."""
+
     segment: int
     seq: int
     text: str
@@ -57,6 +59,8 @@ class Token(BaseFrame, frozen=True, tag="token"):
 
 
 class Data(BaseFrame, frozen=True, tag="data"):
+    """A payload."""
+
     segment: int
     seq: int
     tool: str
@@ -65,6 +69,8 @@ class Data(BaseFrame, frozen=True, tag="data"):
 
 
 class ToolStart(BaseFrame, frozen=True, tag="tool_start"):
+    """A tool was called."""
+
     segment: int
     seq: int
     ref: str
@@ -73,6 +79,8 @@ class ToolStart(BaseFrame, frozen=True, tag="tool_start"):
 
 
 class ToolEnd(BaseFrame, frozen=True, tag="tool_end"):
+    """That call has its result."""
+
     ref: str
     tool: str
     status: Literal["ok", "error"]
@@ -82,10 +90,14 @@ class ToolEnd(BaseFrame, frozen=True, tag="tool_end"):
 
 
 class Done(BaseFrame, frozen=True, tag="done"):
+    """The run is over, and did not fail."""
+
     kind = "done"
 
 
 class Failed(BaseFrame, frozen=True, tag="failure"):
+    """The run failed or was interrupted."""
+
     code: Literal["subject", "infra", "interrupted"]
     message: str
     kind = "failure"
