@@ -7,6 +7,7 @@ true, false or unknown (None), and only grows.
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, Literal
 
 from retold.model.value import Value
@@ -122,36 +123,66 @@ _NAMES = {
 _BY_NAME = {name: profile for profile, names in _NAMES.items() for name in names.split()}
 _EDITORS = frozenset(["str_replace_editor", "str_replace_based_edit_tool"])
 
-_WORD = r"[^\s;&|(`{]"
+# Compiled when first used, since most commands of retold read no shell call.
+_compiled = cache(re.compile)
+
+_WORD = r"[^\s;&|()`{]"
+_VALUE = rf"""(?>"[^"]{{0,200}}"|'[^']{{0,200}}'|{_WORD}{{0,200}})"""
+_PATH = r"\\?(?:[\w.~$-]{0,200}+/){0,30}+"
+_SHELLS = r"(?:ba|da|z|k|fi)?sh|pwsh|powershell"
+_PREFIX = rf"if|elif|while|until|do|then|else|!|(?:\w{{1,100}}=|\d?[<>]{{1,2}} ?){_VALUE}"
+# These run the command in their arguments. It follows their options, and may be in quotes.
 _WRAPPERS = (
-    "sudo|env|time|timeout|xargs|nohup|nice|exec|command(?! -v)|if|while|until|do|then|else|!"
+    rf"{_SHELLS}|eval|exec(?:dir)?|command(?! -[vV])|sudo|doas|env|time|timeout|xargs|parallel"
+    r"|watch|nohup|setsid|(?:io)?nice|stdbuf|strace|busybox|proxychains4?|torsocks|npx|uvx"
+    r"|cmd(?= /)|(?:uv|poetry|pipx|conda) run|python[\d.]{0,5} -m"
 )
+# A word in lower case is taken for the wrapped program, unless an option awaits it.
+_OPTION = (
+    rf"{_PREFIX}|{_WRAPPERS}|pipefail"
+    rf"|(?:(?<= -[aegnosuC] )|(?<= --user )|(?![a-z])){_WORD}{{0,200}}+(?:\{{\}})?"
+)
+# These name a place or a user first, so any of their words may begin the command.
+_LAUNCHERS = r"(?:docker|podman)(?:[ -]compose)? (?:exec|run)|su|runuser|chroot|flock|tmux|screen"
+_GAP = r"""[ \t]{1,40}+(?:\\?["'])?+"""
 _PROGRAMS = (
-    r"curl|wget|aria2c|nc|ncat|netcat|socat|ssh|scp|sftp|rsync|rclone|ftp|telnet|https?|dig"
-    r"|nslookup|sendmail|mail|gh|aws|gcloud|gsutil|az|(?i:invoke-(?:webrequest|restmethod))|iwr"
-    r"|git(?: -[Cc] \S{1,200}){0,3} +(?:push|pull|fetch|clone)"
-    r"|(?:npm|cargo|uv) publish|docker push|twine upload"
-    r"|(?:python3?|node|ruby|perl) -[ce](?= [\s\S]{0,500}?https?://)"
+    r"curl|wget|aria2c|nc|ncat|netcat|socat|ssh|sshpass|scp|sftp|rsync|rclone|[lt]?ftp|telnet|https?"
+    r"|dig|nslookup|ping|sendmail|mailx?|mutt|gh|glab|aws|s3cmd|gcloud|gsutil|az|kubectl"
+    r"|(?i:invoke-(?:webrequest|restmethod))|iwr|irm"
+    r"|(?:python[\d.]{0,5}|node|ruby|perl) -[ce](?= [\s\S]{0,500}?https?://)"
 )
+_SUBCOMMANDS = (
+    r"""git(?: +(?:-[Cc] |--git-dir |--work-tree |-)(?:"[^"]{0,200}"|'[^']{0,200}'|\S){1,200}+)"""
+    r"{0,8} +(?:lfs |subtree )?"
+    r"(?:push|pull|fetch|clone|ls-remote|send-email|(?:remote|submodule) update)"
+    r"|(?:p?npm|yarn|cargo|uv|poetry) publish|(?:docker|podman)(?: image| compose)? push"
+    r"|twine upload|openssl s_client"
+)
+_ONLY_ASKS = r" (?:--version|--help|-V) ?(?:2?> ?/dev/null ?|2>&1 ?){0,2}(?:[;&|)\n]|$)"
 # A program at the start of a command, not a word in its arguments. Each search from one start is
 # bounded or ends at the next, so the whole is linear.
-_NETWORK = re.compile(
-    r"""[;&|(`{\n"'](?:(?<!["'])|(?<=sh -c .)|(?<=sh -lc .)|(?<=cmd:.)|(?<=cmd: .))[ \t]*+"""
-    rf"(?>(?:(?:{_WRAPPERS})(?: -u \w+| [-\d]{_WORD}{{0,40}}(?:\{{\}})?){{0,6}}"
-    rf"""|\w+=(?:"[^"]{{0,200}}"|'[^']{{0,200}}'|{_WORD}{{0,200}})) +){{0,12}}"""
-    rf"\\?(?:[\w./-]*/)?(?:{_PROGRAMS})(?:\.exe)?(?:\s(?![=}}])|$)"
+_NETWORK = (
+    r"""[;&|()`{\n"'](?:(?<!["'])|(?<=sh -c .)|(?<=sh -lc .)|(?<=cmd:.)|(?<=cmd: .)"""
+    r"""|(?<=cmd":.)|(?<=cmd": .))[ \t]*+(?=[<>]|[\w\\/.~$!-]++(?:[\s=<>]|$))"""
+    rf"(?>(?:{_PREFIX}) +){{0,12}}+"
+    rf"(?:{_PATH}(?:{_WRAPPERS}){_GAP}(?>(?:{_OPTION}){_GAP}){{0,20}}?)?"
+    rf"(?:(?:{_LAUNCHERS}){_GAP}(?:{_WORD}{{1,200}}+{_GAP}){{0,20}}?)?{_PATH}"
+    rf"(?:(?:{_PROGRAMS})(?:\.exe)?(?=\s(?![=}}])|$)|(?:{_SUBCOMMANDS})(?![\w-]))(?!{_ONLY_ASKS})"
 )
+_STARTS_SHELL = rf"[;&|\n] ?(?:sudo (?:-\w )?)?{_PATH}(?:{_SHELLS})(?![\w.-])"
 
 
-_STARTS = r"""\(\s*\[?\s*f?\\?["'`](?:curl|wget|nc|ssh|scp|rsync)\b"""
+_STARTS = r"""\(\s*\[?\s*f?\\?["'`](?:curl|wget|nc|ssh|scp|rsync|gh|aws|git["', ]{1,4}push)\b"""
 # For each language, the names of its interpreters and the ways in which its code goes online.
 _SCRIPTS = [
-    (re.compile(rf"(?<![\w.-])(?:{names})(?![\w-])"), re.compile(f"{ways}|{_STARTS}"))
+    (rf"(?<![\w.-])(?:{names})(?![\w-])", f"{ways}|{_STARTS}")
     for names, ways in {
         r"i?python[\d.]*|pypy3?|uv run": (
             r"\b(?:import|from|__import__\()[\w ,.'\"]{0,80}?\b(?:requests|httpx2?|aiohttp"
-            r"|urllib[23]|pycurl|http\.client|socket|smtplib|ftplib|paramiko|boto3|websockets?)\b"
-            r"|\burl(?:open|retrieve)\("
+            r"|urllib[23]|pycurl|http\.client|socket|smtplib|ftplib|paramiko|boto3|websockets?"
+            r"|imaplib|poplib|telnetlib|xmlrpc|grpc)\b"
+            r"|\bfrom http import [\w ,(]{0,80}?\bclient\b"
+            r"|\b(?:urlopen|urlretrieve|build_opener|open_connection|HTTPS?Connection)\("
         ),
         "node|deno|bun|tsx": (
             r"\bfetch\(|\bnew WebSocket\b|(?:require\(|import\(|from )"
@@ -189,11 +220,16 @@ def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
 
 
 def _goes_online(command: str) -> bool:
-    if "/dev/tcp/" in command or "/dev/udp/" in command or _NETWORK.search(f"\n{command}"):
+    line = f"\n{command}".replace("\\\n", " ").replace(" -exec", ";exec")
+    # What is printed may be what a shell is then given to run.
+    if ("echo " in line or "printf " in line) and _compiled(_STARTS_SHELL).search(line):
+        line = line.replace("echo ", "eval ").replace("printf ", "eval ").replace("\\n", "\n")
+    if "/dev/tcp/" in line or "/dev/udp/" in line or _compiled(_NETWORK).search(line):
         return True
     # A script that the command itself holds: after `-c`, in a here-document, or through a pipe.
     return any(name in command for name in _INTERPRETERS) and any(
-        interpreter.search(command) and ways.search(command) for interpreter, ways in _SCRIPTS
+        _compiled(names).search(command) and _compiled(ways).search(command)
+        for names, ways in _SCRIPTS
     )
 
 
