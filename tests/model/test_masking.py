@@ -54,6 +54,28 @@ def test_a_secret_is_masked_and_nothing_beside_it(form):
     assert masker.count == 1
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("os.getenv('SECRET_KEY', '§')", 'os.environ.get("API_TOKEN", "§")', "ENV API_TOKEN §"),
+        *("aws configure set aws_secret_access_key §", 'setx API_KEY "§"', "set -gx API_KEY §"),
+        *("root:§@tcp(db:3306)/app", "app:§@unix(/run/db)/app", "sqlplus -s scott/§@db"),
+        *("jdbc:oracle:thin:scott/§@db:1521", "smtp.login(user, '§')", "vault login -no-print §"),
+        *("gh secret set DEPLOY --body §", "gh secret set A -b'§'", "echo -n § | gh secret set A"),
+        *("htpasswd -c -b users ada §", "htpasswd -nbB -C 10 ada § >users", "vault login §"),
+        *("ssh-keygen -f id -N '§'", "ssh-keygen -p -P § -N ''", "smbclient //h/a -U 'ada%§'"),
+        'variable "db_password" {\n  type    = string\n  default = "§"\n}',
+    ],
+)
+@pytest.mark.parametrize("value", [VALUE, VALUE[:14], "winter2031"])
+def test_a_short_secret_is_masked_where_a_command_or_a_default_sets_it(form, value):
+    assert Masker().text(form.replace("§", value)) == form.replace("§", MASK)
+
+
+def test_a_short_key_is_masked_in_a_sentence():
+    assert Masker().text(f"my api key is {VALUE[:14]}.") == f"my api key is {MASK}."
+
+
 @pytest.mark.parametrize("sign", "&;,?(#%!*/\\<'$^|{[=:@")
 @pytest.mark.parametrize(
     "form", ["DB_PASSWORD=§ next", "password: §\n", '{"password": "§"}', "--password § -v"]
@@ -82,6 +104,12 @@ def test_a_plain_word_is_masked_where_it_is_a_password_and_nowhere_else(form):
         *("mysql -u root -p shop", "docker run -p 8080:80 mysql", "ssh -p 2222 host", "PASS=0"),
         *("postgres://app:${DB_PASS}@db/x", "git@host.test:a/b.git", "tokenizer = 'cl100k_base'"),
         *(f"public_key: {VALUE}", f"commit {'3fa9c1d2' * 5}", "if (a.token === b.token2) {"),
+        *("getenv('API_KEY', '')", "getenv('TOKEN_TTL', '3600')", "ENV API_TOKEN $API_TOKEN"),
+        *("the api key is base64-encoded", "%s:%s@tcp(%s)/app", "smtp.login(user, password)"),
+        *('gh secret set A --body "$A"', "htpasswd -c users ada && ls", "run vault login first"),
+        *('ssh-keygen -N "" -C "ada"', "vault login -method=ldap username1=a", "smbclient -U ada"),
+        *('variable "password" {}\nvariable "zone" {\n default = "west1"\n}', "on_login(a, 'web')"),
+        *("getenv('API_KEY') or 'api-key-not-set'", "patch.setenv('API_KEY', 'test-api-key')"),
     ],
 )
 def test_code_and_stand_ins_stay(code):

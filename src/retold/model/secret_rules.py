@@ -32,7 +32,8 @@ def secrets_in(text: str) -> Iterator[Stretch]:
     for needed, places in _PLACES.items():
         if needed in lower:
             for hint, pattern in places:
-                yield from _placed(text, lower, hint, pattern)
+                if hint in lower:
+                    yield from _placed(text, lower, hint, pattern)
     for stem in _STEMS:
         if stem in lower:
             yield from _named(text, lower, stem)
@@ -81,6 +82,8 @@ _ARGUMENT = r"""(?:\\?"([^"\n]{3,200}?)\\?"|'([^'\n]{3,200})'|([^\s"'`\\-][^\s"'
 _LINE = r"(?:[^\n|;&]|(?<=\\)\n){0,200}?"
 _SCHEME = "(?:basic|bearer|token|bot|api-?key)"
 _COOKIES = r"""[\w.-]{1,100}=[^\n"'`\\]{8,}"""
+_DSN = r""":(?!//)([^\s"']{3,200}?)@(?:tcp|unix)\("""
+_FLAGS = r"(?: [-\d]\w{0,9})"
 _PLACES: dict[str, list[tuple[str, str]]] = {
     "-----": [
         (
@@ -104,11 +107,25 @@ _PLACES: dict[str, list[tuple[str, str]]] = {
             r"""://[^\s/:@"'\[]{0,100}:(?!\d{1,5}[/?#,])([^\s"']{3,200}?)@(?![^\s/"']{0,200}@)""",
         ),
         ("://", r"://(?=[\w-]{0,40}\d)([\w-]{16,200})(?::[\w-]{0,20})?@"),
+        ("jdbc:oracle:", r"""jdbc:oracle:\w{1,10}:[\w$#]{1,100}/([^\s"'@]{3,200})@"""),
+        ("sqlplus ", rf"""sqlplus{_FLAGS}{{0,6}} [\w$#]{{1,100}}/([^\s"'@]{{3,200}})@"""),
     ],
+    "@tcp(": [(":", _DSN)],
+    "@unix(": [(":", _DSN)],
     "?": [("sig", r"(?i:(?:(?<=[?&;])|(?<=amz-)|(?<=goog-))sig(?:nature)?)=([\w%+/=-]{16,})")],
     " -": [
         ("curl ", rf"""curl {_LINE}(?<= )(?:-u ?|--user[ =])(?:\\?["'])?[\w.@-]*:{_ARGUMENT}"""),
-        ("echo ", rf"echo (?:-n )?{_ARGUMENT} \| (?:sudo -S|{_LINE}--password-stdin)"),
+        ("echo ", rf"echo (?:-n )?{_ARGUMENT} \| (?:sudo -S|gh secret|{_LINE}--password-stdin)"),
+        ("gh secret set ", rf"gh secret set {_LINE}(?<= )(?:-b ?|--body[ =]){_ARGUMENT}"),
+        (
+            "htpasswd ",
+            # With -n there is no file before the user's name.
+            rf"htpasswd(?={_FLAGS}{{1,6}}?b)(?>(?={_FLAGS}{{1,6}}?n){_FLAGS}{{1,6}}"
+            rf"|{_FLAGS}{{1,6}} \S{{1,200}}) \S{{1,100}} {_ARGUMENT}",
+        ),
+        ("smbclient ", rf"smbclient {_LINE}(?<= )(?:-U ?|--user[ =])[^\s%]{{1,100}}%{_ARGUMENT}"),
+        ("ssh-keygen ", rf"ssh-keygen {_LINE}(?<= )-N ?{_ARGUMENT}"),
+        ("ssh-keygen ", rf"ssh-keygen {_LINE}(?<= )-P ?{_ARGUMENT}"),
         ("ldap", rf"ldap[a-z]{{1,10}} {_LINE}(?<= )-w {_ARGUMENT}"),
         ("redis-cli ", rf"redis-cli {_LINE}(?<= )-a {_ARGUMENT}"),
     ],
@@ -120,7 +137,14 @@ _PLACES: dict[str, list[tuple[str, str]]] = {
         ("sshpass", rf"sshpass -p ?{_ARGUMENT}"),
         ("login ", rf"login (?=\S{{0,100}} ?-){_LINE}(?<= )-p[ =]{_ARGUMENT}"),
     ],
-    "login ": [("login ", r"(?<!\S)login \S{1,100}\s{1,20}password (\S{6,})(?![^\r\n])")],
+    "login": [
+        ("login ", r"(?<!\S)login \S{1,100}\s{1,20}password (\S{6,})(?![^\r\n])"),
+        ("login(", r"""\b[Ll]ogin\([^,\n]{1,100}, ?\\?["']([^"'\n]{3,200}?)\\?["']\)"""),
+        (
+            "vault login ",
+            r"""vault login (?:-\S{1,100} ){0,6}["']?(?=[\w.-]{0,100}\d)([\w.-]{8,}+)(?!=)""",
+        ),
+    ],
     "'": [("identified ", r"(?i:identified (?:with \w{1,40} )?by) '([^'\n]{3,200})'")],
     ":5432:": [(":5432:", r":5432:[\w*-]{1,64}:[\w*.-]{1,64}:(\S{3,})")],
 }
@@ -158,7 +182,8 @@ _NOT_SECRET = (
 
 _SPACE = r"(?:[ \t]{0,40})"
 _LINKS = {
-    "pair": r"""\\?["']?,?\s{1,40}(?:\\?["'])?[Vv]alue(?:\\?["'])? ?[:=] ?""",
+    "pair": r"""\\?["']?,?\s{1,40}(?:\\?["'])?[Vv]alue(?:\\?["'])? ?[:=] ?"""
+    r"""|" \{[^{}]{0,300}?\sdefault {1,20}= (?=")""",
     "assigned": rf"""(?:\\?["'`]\]?|\*\*)?{_SPACE}"""
     rf"""(?:: ?[\w\[\]|&. ]{{1,30}} = |=>|:=|=(?!=)|:(?!:))"""
     rf"(?:\*\* )?{_SPACE}",
@@ -168,6 +193,11 @@ _LINKS = {
     r"|(?:`|\*\*)?(?: (?:for|of|to)(?: [^\s:]{1,40}){1,3}?)?"
     r"(?: (?:is|was|to)(?: now)?:?|'s|:) | --body |[ \t]{1,40}",
 }
+_SETTER = (
+    r"""(?:(?i:getenv|\benv|environ\.get|environ\.setdefault|env\.fetch)\(\\?["']|\bENV """
+    r"|\bset(?:x|env) |\bset(?: --?\w{1,9}){1,3} |\bconfig(?:ure)? set )\Z"
+)
+"""What stands before a name whose value follows with no sign between them."""
 _BARE = (
     r"""(?:[^\s"'`\\<,;&]++|["'`](?=[A-Za-z0-9])|\\(?![nr"'\\]|t\W|u[0-9a-f]{{4}})|<(?!/)|{stop})"""
 )
@@ -221,10 +251,7 @@ def _value(text: str, at: int, name: str, named: Named) -> Stretch | None:
         if not (link := _compiled(pattern).match(text, at)):
             continue
         quoted = _compiled(_QUOTED).match(text, link.end())
-        # A command line and SQL give a value after a space.
-        stated = how != "beside" or (
-            link[0].isspace() and (name.startswith("--") or bool(name == "PASSWORD" and quoted))
-        )
+        stated = how != "beside" or _is_set(text, at - len(name), name, link[0], bool(quoted))
         if quoted:
             value, sure = quoted["value"], stated and not quoted["wrapper"]
             if is_secret(name, value) if sure else _is_secret_beside(named, value):
@@ -242,6 +269,14 @@ def _value(text: str, at: int, name: str, named: Named) -> Stretch | None:
         if found:
             return start, start + len(_trimmed(text[start : _reach(bare, text, start, len(text))]))
     return None
+
+
+def _is_set(text: str, start: int, name: str, link: str, quoted: bool) -> bool:
+    """Whether what is beside a name is its value, as in a command line, SQL or a default."""
+    if link.isspace() and (name.startswith("--") or (name == "PASSWORD" and quoted)):
+        return True
+    is_next = link.isspace() or (quoted and "," in link)
+    return is_next and _compiled(_SETTER).search(text, max(0, start - 30), start) is not None
 
 
 def _trimmed(value: str) -> str:
@@ -295,7 +330,7 @@ def _is_secret_beside(named: Named, value: str) -> bool:
     if _is_stand_in(value) or " " in value:
         return False
     looks = is_odd if named in ("password", "likely") else is_random
-    return looks(value) and not _is_address(value)
+    return (looks(value) or (named == "secret" and _is_mixed(value))) and not _is_address(value)
 
 
 @lru_cache(1024)
