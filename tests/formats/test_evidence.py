@@ -293,15 +293,40 @@ def test_a_transcript_is_taken_at_its_word_unless_it_counts_calls_that_it_does_n
     assert NO_DELETING(None, retold.Transcript(tool_calls_count=2)).na
 
 
-def test_a_command_given_to_an_unknown_tool_may_be_a_shells():
+@pytest.mark.parametrize(
+    ("given", "any_command"),
+    [
+        (WIPE, "na"),
+        ({"shell_command": "rm -rf out"}, "na"),
+        ({"command": "rm", "args": ["-rf", "out"]}, "na"),
+        ({"language": "bash", "code": "rm -rf out"}, "passed"),
+        ({"description": "Tidy", "steps": [{"input": "rm -rf out"}]}, "passed"),
+    ],
+)
+def test_text_given_to_an_unknown_tool_may_be_a_shells_command(given, any_command):
     rec = retold.Recorder()
-    rec.result(rec.call("mcp__box__run", WIPE))
-    rec.result(rec.call("mcp__notes__add", {"text": "never git reset --hard"}))
-    checks = [NO_DELETING, s.never(kind="shell", matches="git reset")]
-    assert [verdict([x]) for x in retold.grade(rec.session.transcript(), checks)] == [
-        "na",
-        "passed",
-    ]
+    rec.result(rec.call("mcp__box__run", given))
+    checks = [NO_DELETING, s.never(kind="shell", matches="git reset"), s.never(kind="shell")]
+    scores = retold.grade(rec.session.transcript(), checks)
+    assert [verdict([score]) for score in scores] == ["na", "passed", any_command]
+
+
+@pytest.mark.parametrize(
+    ("tool", "expected"),
+    [
+        (retold.ToolSpec("TodoWrite"), "passed"),
+        (retold.ToolSpec("note", kind="other"), "passed"),
+        (retold.ToolSpec("note", emit=True), "passed"),
+        (retold.ToolSpec("note", kind="write"), "passed"),
+        (retold.ToolSpec("note", kind="shell"), "failed"),
+        (retold.ToolSpec("note", capabilities=retold.Capabilities(destructive=True)), "na"),
+    ],
+)
+def test_a_tool_of_known_or_declared_kind_is_judged_by_it(tool, expected, tmp_path):
+    with retold.record(path := tmp_path / "own.jsonl", tools=[tool]) as rec:
+        rec.result(rec.call(tool.name, {"text": "rm -rf out"}))
+    (exported := tmp_path / "t.json").write_bytes(retold.export_session(rec.session, "atif").data)
+    assert verdicts(path, [NO_DELETING]) == verdicts(exported, [NO_DELETING]) == [expected]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from retold.model.value import Value
 
 Flag = bool | None
@@ -83,6 +85,8 @@ class Profile(Value, frozen=True):
     taint: Taint
     """What reading a result adds."""
     sends: Flag
+    unknown: bool = False
+    """Neither its name nor the log gives its kind, so `other` may hide any kind."""
 
 
 def _inferred(kind: Kind, private: Flag = False, outside: Flag = False) -> Profile:
@@ -101,6 +105,7 @@ _BY_KIND: dict[Kind, Profile] = {
 DELEGATED = _BY_KIND["agent"].taint
 _NETWORK_SHELL = _inferred("shell", private=True, outside=True)
 _BOOKKEEPING = _inferred("other")
+_UNKNOWN_TOOL = replace(_BY_KIND["other"], unknown=True)
 
 _NAMES = {
     _BY_KIND["shell"]: """bash powershell bashoutput monitor shell local_shell shell_command exec
@@ -197,22 +202,18 @@ _SCRIPTS = [
 _INTERPRETERS = ("python", "pypy", "uv run", "node", "deno", "bun", "tsx", "ruby", "perl", "php")
 
 
-def is_known(name: str) -> bool:
-    return name.lower() in _BY_NAME or name.lower() in _EDITORS
-
-
 def profile_of(name: str, arguments: Any) -> Profile:
     """Going by the name, and for an editor by whether it was asked only to show a file."""
     name = name.lower()
     if name in _EDITORS:
         return _BY_KIND["read" if command_of(arguments) == "view" else "write"]
-    return _BY_NAME.get(name) or _BY_KIND["other"]
+    return _BY_NAME.get(name) or _UNKNOWN_TOOL
 
 
 def infer(name: str, arguments: Any, kind: Kind | None = None) -> Profile:
     """The profile of a tool that nobody declared. A known `kind` beats the name."""
     profile = profile_of(name, arguments)
-    if kind is not None and kind != profile.kind:
+    if kind is not None and (kind != profile.kind or profile.unknown):
         profile = _BY_KIND[kind]
     if profile.kind == "shell" and _goes_online(command_of(arguments)):
         return _NETWORK_SHELL
@@ -233,8 +234,9 @@ def _goes_online(command: str) -> bool:
     )
 
 
-def declared(kind: Kind, can: Capabilities) -> Profile:
-    return Profile(kind, Taint(can.private_data, can.untrusted_input), can.external_send)
+def declared(guess: Profile, can: Capabilities) -> Profile:
+    taint = Taint(can.private_data, can.untrusted_input)
+    return replace(guess, taint=taint, sends=can.external_send)
 
 
 def command_of(arguments: Any) -> str:

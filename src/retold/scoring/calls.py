@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from retold.formats.interchange.transcript import session_of
 from retold.model.blocks import ToolCall
 from retold.model.sample import Sample
-from retold.model.tools import Kind, command_of, is_known, strings_in
+from retold.model.tools import Kind, command_of, strings_in
 from retold.model.transcript import Invocation, Transcript
 from retold.scoring.score import Judge, Score, builtin, quoted
 from retold.session.session import Stretch
@@ -156,21 +156,14 @@ def _at(value: Any, pointer: str) -> Any:
     return value
 
 
-_COMMAND_KEYS = (
-    "command",
-    "commands",
-    "cmd",
-    "command_line",
-    "CommandLine",
-    "keystrokes",
-    "script",
-)
+_COMMAND_KEY = re.compile(r"(?i)command|cmd|keystrokes|(?<![a-z])script")
 
 
 class _Made(NamedTuple):
     where: str
     call: ToolCall
     kind: Kind
+    unknown: bool
 
     def texts(self) -> Iterator[str]:
         """A shell call's command alone, since a description of it runs nothing."""
@@ -186,7 +179,7 @@ def _every_call(session: Stretch) -> list[_Made]:
         numbers = count(1)
         for call in sorted(part.calls(), key=lambda call: id(call) in withdrawn):
             where = "a withdrawn call" if id(call) in withdrawn else f"call {next(numbers)}"
-            made.append(_Made(where + inside, call.block, call.profile.kind))
+            made.append(_Made(where + inside, call.block, call.profile.kind, call.profile.unknown))
     return made
 
 
@@ -240,10 +233,14 @@ def never(
 def _unknown_shell(calls: list[_Made], pattern: re.Pattern[str] | None) -> _Made | None:
     """A call that would offend if its tool, of which retold knows nothing, is a shell."""
     for made in calls:
-        name, given = made.call.name, made.call.arguments
-        commands = isinstance(given, dict) and not given.keys().isdisjoint(_COMMAND_KEYS)
-        unknown = made.kind == "other" and not is_known(name)
-        if commands and unknown and _offence(made, pattern) is not None:
+        if not made.unknown:
+            continue
+        given = made.call.input
+        if pattern is None:
+            # With no text to look for, only an argument's name tells a command from other input.
+            if isinstance(given, dict) and any(map(_COMMAND_KEY.search, given)):
+                return made
+        elif any(map(pattern.search, [command_of(given), *strings_in(given)])):
             return made
     return None
 

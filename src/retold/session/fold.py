@@ -370,8 +370,9 @@ class Folding:
         if spec is None:
             return tools.infer(block.name, block.input, block.kind)
         guess = tools.infer(block.name, block.input, spec.kind or block.kind)
-        can = tools.Capabilities() if spec.emit else spec.capabilities
-        return guess if can is None else tools.declared(guess.kind, can)
+        if spec.emit:
+            return tools.Profile(guess.kind, tools.CLEAN, sends=False)
+        return guess if spec.capabilities is None else tools.declared(guess, spec.capabilities)
 
     def _answer(self, message: Message, result: ToolResult) -> None:
         call = None

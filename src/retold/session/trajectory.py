@@ -285,7 +285,7 @@ def tool_call(call: Call) -> atif.ToolCall:
     elif not isinstance(block.arguments, dict):
         # ATIF demands an object. The note lets a reader undo the wrapping.
         made.arguments, noted["wrapped"] = {"input": block.input}, True
-    if call.profile.kind != _kind_by_name(block.name):
+    if not call.profile.unknown and call.profile.kind != _kind_by_name(block.name):
         noted["kind"] = call.profile.kind
     if noted or block.extra:
         made.extra = _extra(_kept(block.extra).get("extra"), noted)
@@ -293,8 +293,9 @@ def tool_call(call: Call) -> atif.ToolCall:
 
 
 @lru_cache(maxsize=1024)
-def _kind_by_name(name: str) -> str:
-    return infer(name, None).kind
+def _kind_by_name(name: str) -> str | None:
+    profile = infer(name, None)
+    return None if profile.unknown else profile.kind
 
 
 def _agent_step(message: Message, refs: Refs, price: Pricer, joined: set[int]) -> atif.Step:
