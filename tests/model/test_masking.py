@@ -72,6 +72,11 @@ def test_a_short_secret_is_masked_where_a_command_or_a_default_sets_it(form, val
     assert Masker().text(form.replace("§", value)) == form.replace("§", MASK)
 
 
+@pytest.mark.parametrize("before", ["", "old-", "old_", "old.", "é"])
+def test_a_key_is_masked_inside_a_longer_word(before):
+    assert Masker().text(before + KEY) == before + MASK
+
+
 def test_a_short_key_is_masked_in_a_sentence():
     assert Masker().text(f"my api key is {VALUE[:14]}.") == f"my api key is {MASK}."
 

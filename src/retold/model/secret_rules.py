@@ -26,7 +26,7 @@ def secrets_in(text: str) -> Iterator[Stretch]:
     end = 0
     while (start := words.find(_LONG_WORD, end)) >= 0:
         end = words.find(b" ", start) % (len(words) + 1)
-        if _PREFIX.search(text, start, end):
+        if _PREFIX.match(text, start, end) or _compiled(_LATER_PREFIX).search(text, start, end):
             yield from (key.span() for key in _compiled(_KEY).finditer(text, start, end))
     lower = data.decode()
     for needed, places in _PLACES.items():
@@ -68,6 +68,8 @@ _KEY = "(?<![A-Za-z0-9])(?:{})".format(
     "|".join(f"{_any_of(prefixes)}(?:{body})" for prefixes, body in _KEYS.items())
 )
 _PREFIX = re.compile(_any_of(" ".join(_KEYS)))
+_LATER_PREFIX = f"[-_.]{_PREFIX.pattern}"
+"""A search for a sign is quicker than one for the first letter of any prefix."""
 _IN_WORD = bytes(b" w"[chr(byte).isalnum() or chr(byte) in "_-."] for byte in range(256))
 _LONG_WORD = b"w" * 15
 
