@@ -13,6 +13,7 @@ from itertools import product
 import anthropic
 import openai
 from google import genai
+from mock_provider import Reply
 
 SCHEMA = {"type": "object", "properties": {"order": {"type": "string"}}}
 LOOKUP = {"name": "lookup", "description": "Find an order."}
@@ -145,3 +146,9 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(len(WAYS)) as pool:
         answers = list(pool.map(lambda way: ask(*way), WAYS))
     print(json.dumps([*answers, ask_pydantic_ai()]))
+
+
+def shop(seen):
+    if seen.results:
+        return Reply(f"Order {seen.prompt} is on its way.", usage=(20, 7))
+    return Reply(calls=[("lookup", {"order": seen.prompt})], usage=(10, 3))

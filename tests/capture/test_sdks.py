@@ -11,18 +11,13 @@ import pytest
 import sdk_agents
 from google import genai
 from mock_provider import Reply
+from sdk_agents import shop
 from support import cli
 
 import retold
 from retold.capture.clients import answered_by
 from retold.capture.tape import Tape
 from retold.recording.faults import failure_behind
-
-
-def shop(seen):
-    if seen.results:
-        return Reply(f"Order {seen.prompt} is on its way.", usage=(20, 7))
-    return Reply(calls=[("lookup", {"order": seen.prompt})], usage=(10, 3))
 
 
 def check(session, question):

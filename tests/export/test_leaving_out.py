@@ -10,10 +10,9 @@ import claude
 import pytest
 import zstandard
 from agents import Chat, Rollout
-from formats.agents.test_mecha import META, message, said, use
-from formats.agents.test_mecha_oracle import Mecha
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mecha import META, Mecha, message, said, use
 from strategies import sessions
 from support import cli, samples, write_lines
 

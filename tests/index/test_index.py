@@ -11,7 +11,7 @@ import pytest
 import zstandard
 from agents import Chat, Rollout
 from claude import Log
-from formats.test_fuzz import ROUNDS, damaged
+from damage import ROUNDS, damaged
 from support import RETOLD, cli, samples, write_lines
 
 import retold

@@ -11,7 +11,7 @@ import pytest
 import sdk_agents
 import zstandard
 from mock_provider import MockProvider
-from replaying.test_playback import addresses, online, say
+from playback_support import addresses, online, say
 from support import cli
 
 import retold

@@ -6,36 +6,23 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import anthropic
 import openai
 import pytest
 import sdk_agents
-from capture.test_sdks import shop
 from hypothesis import given
 from hypothesis import strategies as st
-from mock_provider import MockProvider, Reply
+from mock_provider import Reply
+from playback_support import addresses, online, say
 from support import ROOT, cli
 
 import retold
 from retold.capture.tape import canonical
 from retold.replaying.player import differences
 
-
-@contextmanager
-def online(script=shop):
-    """Afterwards the server is gone and so are the keys, but its address stays."""
-    with MockProvider(script) as mock, pytest.MonkeyPatch.context() as keys:
-        for name, value in mock.env.items():
-            (keys.setenv if "KEY" in name else os.environ.__setitem__)(name, value)
-        yield mock
-
-
-@pytest.fixture(autouse=True)
-def addresses(monkeypatch):
-    for name in ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL", "GOOGLE_GEMINI_BASE_URL"):
-        monkeypatch.setenv(name, "")
+__all__ = ["addresses"]
 
 
 def client_for(mode):
@@ -50,13 +37,6 @@ def views(session):
         (transcript.final_response, transcript.tool_calls, transcript.usage),
         retold.messages_for(session, "anthropic"),
     )
-
-
-def say(text, client=None, **more):
-    client = client or openai.OpenAI(http_client=retold.http_client())
-    messages = [{"role": "user", "content": text}]
-    reply = client.chat.completions.create(model="gpt-5-mini", messages=messages, **more)
-    return reply.choices[0].message.content
 
 
 @pytest.mark.parametrize("way", sdk_agents.WAYS, ids="-".join)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from formats.agents.test_mecha import META, message, said, turn, use
+from mecha import META, message, said, turn, use
 from support import cli, write_lines
 
 import retold

@@ -1,5 +1,6 @@
 import msgspec
 import pytest
+from mecha import META, message, said, turn, use
 from support import load, samples, write_lines
 
 import retold
@@ -44,38 +45,6 @@ def test_vectors(path):
         episode["taint"] = flags(session.episode.taint)
         del episode["homeostat"]
     assert episode == expected["episode"]
-
-
-META = {
-    "record": "meta",
-    "id": "s",
-    "created_at": "2026-01-01T00:00:00Z",
-    "provider": "p",
-    "model": "m",
-    "workspace": "/w",
-}
-
-
-def message(role, *blocks):
-    return {
-        "role": role,
-        "content": [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks],
-    }
-
-
-def said(role, *blocks):
-    return {"record": "message", **message(role, *blocks)}
-
-
-def use(id, name, **arguments):
-    return {"type": "tool_use", "id": id, "name": name, "input": arguments}
-
-
-def turn(id, name):
-    return [
-        said("assistant", use(id, name)),
-        said("user", {"type": "tool_result", "tool_use_id": id, "content": "x"}),
-    ]
 
 
 @pytest.fixture
