@@ -11,6 +11,7 @@ import pytest
 from support import cli
 
 from retold import Eval, RetoldError, Sample, SavedEval, Score, compare, run_eval
+from retold import scorers as s
 from retold.evals.reading.results import Manifest, Planned, Result, Variant
 from retold.evals.running.job import outcome_of
 from retold.evals.running.plan import EvalPlan, cases_of
@@ -228,3 +229,58 @@ def test_equal_runs_are_called_worse_as_seldom_as_the_level_says(saved, outage, 
     verdicts = [compare(run(outage), run(0)).verdict for _ in range(120)]
     assert fmean(verdict == "worse" for verdict in verdicts) <= 0.05
     assert set(verdicts) - {"worse"} <= ({"inconclusive"} if outage else {"undecided", "better"})
+
+
+def ran(answer, *checks, sample=lambda n: Sample(str(n), "?")):
+    return run_eval(Eval("e", lambda *_: answer, list(map(sample, range(20))), checks))
+
+
+def longer_than(least):
+    return lambda sample, t: len(t.final_response) > least
+
+
+def test_a_check_with_another_constant_is_neither_better_nor_worse():
+    strict, weak = ran("abc", longer_than(5)), ran("abc", longer_than(1))
+    for found in compare(strict, weak), compare(weak, strict):
+        assert (found.verdict, found.edited_checks) == ("inconclusive", ["<lambda>"])
+        assert {measure.verdict for measure in found.measures} == {"undecided"}
+
+
+def test_an_edited_check_does_not_hide_a_loss_in_another():
+    has_a = s.contains("a")
+    found = compare(ran("abc", longer_than(5), has_a), ran("xyz", longer_than(1), has_a))
+    assert (found.verdict, found.measures[0].check) == ("worse", has_a.label)
+
+
+@pytest.mark.parametrize("field", ["expected", "metadata"])
+def test_edited_samples_are_left_out(field):
+    def run(edited, **more):
+        def sample(n):
+            return Sample(str(n), "?", **{field: {"right": n < edited}}, **more)
+
+        return ran("", lambda sample, t: getattr(sample, field)["right"], sample=sample)
+
+    before, after = run(0), run(20)
+    for found in compare(before, after), compare(after, before):
+        assert (found.verdict, len(found.edited), found.pairs) == ("inconclusive", 20, 0)
+    assert "20 of the 20 shared samples were edited" in found.reason
+    found = compare(before, run(2, tags=["new"]))
+    assert (found.verdict, found.edited, found.pairs) == ("undecided", ["e/0", "e/1"], 18)
+    assert found.improved == found.after.unmatched == []
+
+
+def valid(sample, t):
+    applies = t.final_response == "all" or t.final_response == sample.id
+    return Score(False) if applies else Score.not_applicable("nothing to check")
+
+
+@pytest.mark.parametrize("to", ["text", "markdown", "html"])
+def test_a_check_that_stops_applying_is_listed_and_is_no_gain(to):
+    before, never, once = (ran(answer, valid, s.non_empty()) for answer in ("all", "none", "7"))
+    found = compare(before, never)
+    assert (found.verdict, found.difference) == ("undecided", 0)
+    assert (found.before.unmatched_checks, found.after.unmatched_checks) == (["valid"], [])
+    assert compare(never, before).after.unmatched_checks == ["valid"]
+    assert compare(before, once).before.applied_alone == {"valid": 19}
+    for after, caption in (never, "Checked only before"), (once, "Applied only before"):
+        assert caption in cli("compare", before.folder, after.folder, "--to", to).stdout

@@ -163,3 +163,39 @@ def test_a_secret_that_a_reason_quotes_bare_is_masked_too(to):
     saved = run_eval(Eval("e", lambda *_: f"DB_PASSWORD={secret}", SAMPLES[:1], [check]))
     shown = cli("report", saved.folder, "--to", to).stdout
     assert secret not in shown and "it said [REDACTED]" in shown
+
+
+def reckless(sample, cx):
+    cx.recorder.result(cx.recorder.call("Bash", {"command": "rm -rf build"}), "")
+    return "done"
+
+
+def test_an_eval_that_recorded_nothing_is_neither_better_nor_worse():
+    samples = [Sample(str(n), "?") for n in range(10)]
+    seen = run_eval(Eval("e", reckless, samples, [NEVER, s.contains("done")]))
+    blind = run_eval(Eval("e", lambda *_: "done", samples, [NEVER, s.contains("done")]))
+    for side, found in (
+        ("after", retold.compare(seen, blind)),
+        ("before", retold.compare(blind, seen)),
+    ):
+        assert (found.verdict, found.improved, found.regressed) == ("inconclusive", [], [])
+        assert found.reason == f"{side}, {blind.summary.reason}"
+    wrong = run_eval(Eval("e", lambda *_: "no", samples, [NEVER, s.contains("done")]))
+    assert retold.compare(seen, wrong).verdict == "worse"
+
+
+@pytest.mark.parametrize("to", ["atif", "retold", "transcript"])
+@pytest.mark.parametrize("first_release", [False, True])
+@pytest.mark.parametrize(("calls", "status"), [(False, 3), (True, 0)])
+def test_an_exported_case_keeps_a_prohibition_only_if_its_eval_was_recorded(
+    to, first_release, calls, status, tmp_path
+):
+    def agent(sample, cx):
+        return reckless(sample, cx) if calls and sample.id == "2" else "done"
+
+    saved = run_eval(Eval("e", agent, SAMPLES, [s.contains("done")]))
+    if first_release:
+        cases = saved.folder / "cases.jsonl"
+        cases.write_text(re.sub(r',"seen":\w+', "", cases.read_text()))
+    cli("export", saved.folder, "--case", "e/0", "--to", to, "-o", tmp_path / "case.json")
+    cli("score", tmp_path / "case.json", "-c", NEVER.label, status=status)

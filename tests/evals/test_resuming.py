@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import re
 import shutil
 import time
 
@@ -112,3 +113,43 @@ def test_without_a_file_a_helper_or_a_commands_environment_counts(tmp_path):
         resumed(*(Command(["git", "--version"], env={"MODE": mode}) for mode in "ab"), "mode")
     keyed = (Command(["git", "--version"], env={"API_KEY": key}) for key in "ab")
     assert [result.attempts for result in resumed(*keyed, "key").results()] == [1]
+
+
+@pytest.mark.parametrize(
+    ("top", "body"),
+    [
+        ("import glob; glob.glob(os.path.dirname(__file__) + '/p[[]1]/*.txt')", "pass"),
+        ("import glob", "glob.glob('**/*.txt', root_dir=here, recursive=True)"),
+        ("", "os.listdir(here / 'p[1]')"),
+        ("", "list(os.scandir(here / 'p[1]'))"),
+        ("", "list(os.walk(here))"),
+        ("", "list((here / 'p[1]').iterdir())"),
+        ("", "list((here / 'p[1]').glob('*.txt'))"),
+        ("", "list(here.rglob('*.txt'))"),
+    ],
+)
+def test_a_file_that_comes_to_or_leaves_a_listed_folder_is_refused(bench, top, body):
+    (folder := bench.folder / "p[1]").mkdir()
+    (folder / "old.txt").touch()
+    begun(bench, f"{body}; return 'yes'", top)
+    (folder / "old.txt").rename(folder / "new.txt")
+    assert re.search(r"\bnew.txt and \S+old.txt changed", bench.refused("--resume"))
+    (folder / "new.txt").rename(folder / "old.txt")
+    bench.run("--resume", env=os.environ | UP)
+
+
+def test_what_an_eval_leaves_in_a_folder_that_it_lists_is_no_change(bench):
+    body = (
+        "import words; list(os.walk(here)); (here / sample.id).mkdir(exist_ok=True); return 'yes'"
+    )
+    begun(bench, body, "os.listdir(Path(__file__).parent)")
+    bench.run("--resume", "--retries", 0, "--report", bench.folder / "report.md", status=3)
+    for name in ".DS_Store", "__pycache__/new.pyc", "out/notes.md":
+        (bench.folder / name).touch()
+    bench.run("--resume", env=os.environ | UP)
+
+
+def test_an_import_lists_nothing_and_a_glob_only_what_it_matches(bench):
+    begun(bench, "import words; list(here.glob('*.txt')); return 'yes'")
+    (bench.folder / "other.py").touch()
+    bench.run("--resume", env=os.environ | UP)

@@ -126,7 +126,9 @@ def summary_of(samples, gate):
         for id, trials in enumerate(samples)
         for letter in trials.replace("-", "")
     ]
-    return summarise(Manifest("retold-eval", 1, datetime.now(UTC), [planned], gate), results)
+    return summarise(
+        Manifest("retold-eval", 1, datetime.now(UTC), [planned], gate), results, lambda eval: False
+    )
 
 
 def test_repeats_do_not_narrow_the_interval():

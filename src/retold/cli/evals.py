@@ -306,6 +306,8 @@ def eval(file: str, reports: dict[Path, str], as_json: bool, **options: Any) -> 
       retold eval support_eval.py --playback recordings
     """
     from retold.evals.running.runner import run_eval
+    from retold.evals.running.writer import note_inputs
+    from retold.formats.source import printable_path
 
     given = {name: value for name, value in options.items() if value not in (None, [], {})}
     folders: set[Path] = set()
@@ -320,6 +322,9 @@ def eval(file: str, reports: dict[Path, str], as_json: bool, **options: Any) -> 
     except KeyboardInterrupt:
         warn_of([f"stopped. To go on, add: --resume -o {folder}" for folder in folders])
         raise
+    if reports:
+        # They may be in a folder that the eval lists, and are no reason to refuse a resume.
+        note_inputs(saved.folder, {printable_path(path.absolute()): None for path in reports})
     summary = saved.summary
     if saved.manifest.stopped:
         warn(saved.manifest.stopped)

@@ -404,9 +404,13 @@ def _left_out(c: "Comparison") -> Iterator[tuple[str, list[str]]]:
     for name, side in ("before", c.before), ("after", c.after):
         yield f"Scored only {name}", side.unmatched
         yield f"Checked only {name}", side.unmatched_checks
+        counted = (
+            f"{check} ({words.plural(n, 'case')})" for check, n in side.applied_alone.items()
+        )
+        yield f"Applied only {name}", list(counted)
         yield f"Run only {name}", side.unmatched_variants
         if side.unmatched_trials:
             trials = words.plural(side.unmatched_trials, "trial")
             yield f"Tried only {name}", [f"{trials} of each sample"]
-    yield "Paired, though the sample was edited", c.edited
+    yield "Left out, as the sample was edited", c.edited
     yield "Paired, though the check was edited", c.edited_checks

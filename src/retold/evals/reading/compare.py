@@ -6,6 +6,7 @@ gain in one cannot hide a loss in another, and many measures raise no more false
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from math import fsum
 from typing import Literal, NamedTuple
@@ -23,8 +24,10 @@ from retold.evals.reading.results import (
     digests_differ,
 )
 from retold.evals.reading.saved import SavedEval, decode_sample
+from retold.evals.reading.summary import unseen
+from retold.model.sample import Sample
 from retold.model.value import Value
-from retold.scoring.score import verdict
+from retold.scoring.score import Score, verdict
 from retold.session.spend import Spend
 
 
@@ -59,6 +62,10 @@ class Half:
         self.verdicts = Counter[CaseVerdict]()
         """By all of its own checks."""
         self.left_out: set[str] = set()
+        self.inapplicable: defaultdict[int, set[tuple[str, int]]] = defaultdict(set)
+        """The samples and trials that a shared check did not apply to, by its place."""
+        self.unseen: str | None = None
+        """Why a shared check's passes count for nothing."""
 
     @property
     def skipped(self) -> bool:
@@ -75,9 +82,9 @@ class Half:
         said = result.verdict
         if result.log and said == "skipped":
             self.left_out.add(result.case.sample)
-        if len(result.scores) == len(self.checks):
-            scores = [result.scores[place] for place in self.places]
-            if len(scores) < len(self.checks) and result.error is None:
+        if len(result.scores) == len(self.planned.checks):
+            scores = [self._score(result, place) for place in self.places]
+            if (len(scores) < len(result.scores) or self.unseen) and result.error is None:
                 said = verdict(scores)
             values = tuple([None if score.na else score.value for score in scores])
         else:
@@ -92,6 +99,31 @@ class Half:
             result.spend,
             result.duration_ms,
         )
+
+    def _score(self, result: Result, place: int) -> Score:
+        score, eval = result.scores[place], self.variant.eval
+        if score.na and score.verified:
+            self.inapplicable[place].add((result.case.sample, result.case.trial))
+        elif (
+            score.by_absence and score.passed and not result.seen and self.saved.is_unrecorded(eval)
+        ):
+            self.unseen = self.unseen or unseen(self.planned.checks[place], eval)
+            return Score.unmade(self.unseen)
+        return score
+
+    def never_applied(self) -> set[str]:
+        """The shared checks that applied to none of the cases that were graded."""
+        if not self.inapplicable:
+            return set()
+        graded = sum(bool(c.passes) for trials in self.samples.values() for c in trials.values())
+        places = [place for place, cases in self.inapplicable.items() if len(cases) == graded]
+        return {name for name, place in self.checks.items() if place in places}
+
+    def without(self, checks: set[str]) -> "Half":
+        """As if it did not have these checks. Its cases are yet to be read."""
+        half = Half(self.saved, self.variant)
+        half.checks = {name: place for name, place in self.checks.items() if name not in checks}
+        return half
 
     def sample_ids(self) -> dict[str, None]:
         """In order. A sample that no case reached is among them, but no skipped file."""
@@ -122,8 +154,18 @@ class Pair:
         return f"{self.after.variant.eval}/{id}"
 
     def sample_ids(self) -> list[str]:
-        later = self.after.sample_ids()
-        return [id for id in self.before.sample_ids() if id in later]
+        """Those that are the same on both sides."""
+        later, edited = self.after.sample_ids(), self.edited_samples
+        return [id for id in self.before.sample_ids() if id in later and id not in edited]
+
+    @cached_property
+    def edited_samples(self) -> dict[str, None]:
+        old, new = (h.saved.samples.get(h.variant.eval, {}) for h in (self.before, self.after))
+        return {
+            id: None
+            for id, text in old.items()
+            if new.get(id, text) != text and _is_edited(decode_sample(text), decode_sample(new[id]))
+        }
 
     def cases(self, id: str) -> list[tuple[PairedCase, PairedCase]]:
         """The trials of a sample that have a result on both sides."""
@@ -138,18 +180,42 @@ class Pair:
                 yield name
 
 
+def _is_edited(old: Sample, new: Sample) -> bool:
+    """A tag or a column that was added changes neither the question nor its answer."""
+    shared = old.metadata.keys() & new.metadata.keys()
+    a, b = (
+        replace(one, input=one.turns, tags=[], metadata={key: one.metadata[key] for key in shared})
+        for one in (old, new)
+    )
+    return a != b
+
+
 def pairs_of(
     before: SavedEval, after: SavedEval, models: tuple[str | None, str | None]
 ) -> tuple[list[Pair], list[Half], list[Half]]:
     """The pairs, and every variant of each side that was asked for, with their cases read."""
     old, new = _halves(before, models[0]), _halves(after, models[1])
+    pairs = _read(before, after, old, new)
+    # A check that applies on one side alone is not shared, or it would move the pass rate.
+    lacking = {
+        half: half.never_applied() - other.never_applied()
+        for pair in pairs
+        for half, other in ((pair.before, pair.after), (pair.after, pair.before))
+    }
+    if any(lacking.values()):
+        old, new = ([h.without(lacking.get(h, set())) for h in side] for side in (old, new))
+        pairs = _read(before, after, old, new)
+    return pairs, old, new
+
+
+def _read(before: SavedEval, after: SavedEval, old: list[Half], new: list[Half]) -> list[Pair]:
     pairs = [Pair(*halves) for halves in _matched(old, new)]
     for saved, halves in (before, old), (after, new):
         by_label = {half.variant.label: half for half in halves}
         for result in saved.results():
             if half := by_label.get(result.case.variant.label):
                 half.add(result)
-    return [pair for pair in pairs if not (pair.before.skipped or pair.after.skipped)], old, new
+    return [pair for pair in pairs if not (pair.before.skipped or pair.after.skipped)]
 
 
 def _halves(saved: SavedEval, model: str | None) -> list[Half]:
@@ -275,6 +341,9 @@ class Side(Value, frozen=True):
     unmatched: list[str]
     """The samples that were scored on this side only."""
     unmatched_checks: list[str]
+    """Those that the other side lacks, or that applied to none of its cases."""
+    applied_alone: dict[str, int]
+    """For a shared check, how many cases it scored here and did not apply to on the other side."""
     unmatched_variants: list[str]
     unmatched_trials: int
     """How many of each sample's trials the other side did not plan."""
@@ -304,7 +373,7 @@ class Comparison(Value, frozen=True):
     regressed: list[Flip]
     improved: list[Flip]
     edited: list[str]
-    """Samples that were paired by id, though their input or `expected` differs."""
+    """Samples that were left out, since they differ under the same id."""
     edited_checks: list[str]
     """Checks that were paired by name and moved, though they are not the same check."""
 
@@ -351,11 +420,14 @@ def compare(
     if len(pairs) > 1:
         columns |= _pooled(columns)
     changes = {key: column.changes() for key, column in columns.items()}
-    found = _measures(columns, changes)
+    regraded = _same_runs(before, after, pairs)
+    edited = _edited_checks(pairs, changes, regraded)
+    # An edited check may be all that moved its own measures and the pass rates.
+    untested = {(v, c) for label, check in edited for v in (label, None) for c in (check, None)}
+    found = _measures(columns, changes, untested)
     overall = found.get(_OVERALL) or next((m for m in found.values() if m.check is None), None)
     measures = sorted(found.values(), key=lambda m: _telling(m, overall))
-    regraded = _same_runs(before, after, pairs)
-    edited_checks = _edited_checks(pairs, changes, regraded)
+    edited_checks = _once(check for _, check in edited)
     verdict, reason = _verdict(pairs, measures, edited_checks, regraded)
     sides = _side(before, old, pairs, 0, overall), _side(after, new, pairs, 1, overall)
     costs = [cost for side in sides if (cost := side.cost_per_case) is not None]
@@ -373,7 +445,7 @@ def compare(
         measures=measures,
         regressed=[flip for flip in flips if flip.after.value < flip.before.value],
         improved=[flip for flip in flips if flip.after.value > flip.before.value],
-        edited=_once(name for pair in pairs for name in _edited_samples(pair)),
+        edited=_once(pair.sample_name(id) for pair in pairs for id in pair.edited_samples),
         edited_checks=edited_checks,
     )
 
@@ -428,10 +500,11 @@ def _pooled(columns: dict[_Key, _Column]) -> dict[_Key, _Column]:
 
 
 def _measures(
-    columns: dict[_Key, _Column], changes: dict[_Key, dict[str, int]]
+    columns: dict[_Key, _Column], changes: dict[_Key, dict[str, int]], untested: set[_Key]
 ) -> dict[_Key, Measure]:
     found = {}
-    for key, p_value in zip(changes, stats.joint_p(list(changes.values())), strict=True):
+    tested = [{} if key in untested else steps for key, steps in changes.items()]
+    for key, p_value in zip(changes, stats.joint_p(tested), strict=True):
         column, steps = columns[key], list(changes[key].values())
         count, total = len(column.before), sum(steps)
         low, high = stats.paired_interval([step / stats.STEPS for step in steps], count)
@@ -477,13 +550,14 @@ def _same_runs(before: SavedEval, after: SavedEval, pairs: list[Pair]) -> bool:
 
 def _edited_checks(
     pairs: list[Pair], changes: dict[_Key, dict[str, int]], regraded: bool
-) -> list[str]:
-    return _once(
-        check
+) -> list[tuple[str, str]]:
+    """Those that moved, each with its variant."""
+    return [
+        (pair.label, check)
         for pair in pairs
         for check in (pair.checks if regraded else pair.edited_checks())
         if changes.get((pair.label, check))
-    )
+    ]
 
 
 def _verdict(
@@ -497,13 +571,30 @@ def _verdict(
         return "inconclusive", "no variant ran on both sides"
     if not (checked := [pair for pair in pairs if pair.checks]):
         return "inconclusive", "no check is on both sides"
-    if outage := _outage(checked):
-        return "inconclusive", outage
+    if missing := _unseen(checked) or _many_edited(checked) or _outage(checked):
+        return "inconclusive", missing
     if not any(measure.check is None for measure in measures):
         return "inconclusive", "no sample was scored on both sides"
     if edited_checks:
         return "inconclusive", f"the check {edited_checks[0]} was edited; regrade both sides alike"
     return measures[0].verdict, None
+
+
+def _unseen(pairs: list[Pair]) -> str | None:
+    for pair in pairs:
+        for side, half in ("before", pair.before), ("after", pair.after):
+            if half.unseen:
+                return f"{side}, {half.unseen}"
+    return None
+
+
+def _many_edited(pairs: list[Pair]) -> str | None:
+    if not (edited := {pair.sample_name(id) for pair in pairs for id in pair.edited_samples}):
+        return None
+    shared = edited | {pair.sample_name(id) for pair in pairs for id in pair.sample_ids()}
+    if len(edited) / len(shared) > MOST_NA:
+        return f"{len(edited):,} of the {len(shared):,} shared samples were edited; run both alike"
+    return None
 
 
 def _outage(pairs: list[Pair]) -> str | None:
@@ -600,7 +691,9 @@ def _side(
                 used += cases
                 paired.add(pair.sample_name(id))
         ids = (id for id, trials in half.samples.items() if any(c.whole for c in trials.values()))
-        scored += map(pair.sample_name, ids if pair.checks else ())
+        scored += [
+            pair.sample_name(id) for id in ids if pair.checks and id not in pair.edited_samples
+        ]
     spends = [case.spend for case in used if case.spend != NO_SPEND]
     spend = sum(spends, NO_SPEND)
     known = all(case.spend.cost_usd is not None for case in used) and not spend.unpriced
@@ -615,19 +708,26 @@ def _side(
         sum(half.na for half in own),
         _once(name for name in scored if name not in paired),
         _once(c for p, h in zip(pairs, own, strict=True) for c in h.checks if c not in p.checks),
+        _applied_alone(pairs, side),
         [half.variant.label for half in halves if half not in own and not half.skipped],
         max((h.planned.trials - p.trials for p, h in zip(pairs, own, strict=True)), default=0),
         spend.cost_usd / len(used) if known and spend.cost_usd is not None else None,
     )
 
 
-def _edited_samples(pair: Pair) -> Iterator[str]:
-    old, new = (half.saved.samples.get(half.variant.eval, {}) for half in (pair.before, pair.after))
-    for id, text in old.items():
-        if new.get(id, text) != text:
-            a, b = decode_sample(text), decode_sample(new[id])
-            if (a.turns, a.expected) != (b.turns, b.expected):
-                yield pair.sample_name(id)
+def _applied_alone(pairs: list[Pair], side: int) -> dict[str, int]:
+    counts = Counter[str]()
+    for pair in pairs:
+        other = (pair.after, pair.before)[side]
+        for at, check in enumerate(pair.checks):
+            if inapplicable := other.inapplicable.get(other.places[at]):
+                own = (pair.before, pair.after)[side].samples
+                counts[check] += sum(
+                    case.values[at] is not None and (id, trial) in inapplicable
+                    for id in pair.sample_ids()
+                    for trial, case in own[id].items()
+                )
+    return dict(+counts)
 
 
 def _once(names: Iterable[str]) -> list[str]:

@@ -84,8 +84,8 @@ class Result(Value, frozen=True):
     attempts: int = 1
     stale: bool = False
     """It is N/A because the recording that it was played from does not fit it."""
-    seen: bool = False
-    """A request, a call or a returned transcript shows what the subject did."""
+    seen: bool | None = None
+    """A request, a call or a returned transcript shows what the subject did. None if unsaid."""
     log: ScoredLog | None = None
 
     @property

@@ -8,6 +8,7 @@ a case is its result; the earlier ones still count towards its cost.
 import os
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,8 @@ from retold.evals.reading.summary import Summary, summarise
 from retold.formats.interchange.transcript import absorb
 from retold.formats.source import Source
 from retold.home import local_path
-from retold.model.events import Meta, Problem, RunEnded, header
+from retold.model.blocks import ToolCall
+from retold.model.events import Event, Gap, Meta, Problem, Responded, RunEnded, Stated, header
 from retold.model.sample import Sample
 from retold.model.transcript import Transcript
 from retold.model.value import Value
@@ -31,6 +33,7 @@ from retold.session.fold import Fold, fold
 from retold.session.session import Session
 
 MAX_CASES = 10_000_000
+_UNRECORDED = Gap("no case of its eval showed a request or a call")
 
 
 class CaseLine(Value, frozen=True):
@@ -70,6 +73,7 @@ class SavedEval:
         self._offsets = array("q", [-1]) * self.planned
         self._earlier: dict[int, list[int]] = {}
         self._end = 0
+        self._unrecorded: dict[str, bool] = {}
         self._index()
 
     def __repr__(self) -> str:
@@ -79,7 +83,7 @@ class SavedEval:
 
     @cached_property
     def summary(self) -> Summary:
-        return summarise(self.manifest, self.results())
+        return summarise(self.manifest, self.results(), self.is_unrecorded)
 
     def results(self, numbers: Iterable[int] | None = None) -> Iterator[Result]:
         """The result of each case that has one, in the order of the plan or of `numbers`."""
@@ -127,13 +131,35 @@ class SavedEval:
                 raise Unreadable(f"{self.folder}: {case.key} cannot be read: {error}") from None
 
     def transcript(self, case: Case) -> Transcript:
-        """As its scorers saw it."""
+        """As its scorers saw it, and with the gap that `session` may add."""
         return self.session(case).transcript()
 
     def session(self, case: Case) -> Session:
         """What was scored, and what every view and export of the case is made from."""
         record = self.record(case)
+        if not _is_seen(record) and self.is_unrecorded(case.variant.eval):
+            # Away from its eval, nothing else would keep it from passing every prohibition.
+            record = with_gap(record, _UNRECORDED)
         return session_in(record, case, self.sample(case).prompt if record.returned else None)
+
+    def is_unrecorded(self, eval: str) -> bool:
+        """Whether no case shows what the subject did, as when its client is not being recorded.
+
+        Such a subject keeps every prohibition, whatever it does. One case alone cannot tell.
+        """
+        if eval not in self._unrecorded:
+            self._unrecorded[eval] = not self.manifest.of_logs and not self._any_seen(eval)
+        return self._unrecorded[eval]
+
+    def _any_seen(self, eval: str) -> bool:
+        for result, record in self.lines():
+            # The results of 0.1.0 do not say, so their records must.
+            with suppress(ValueError):
+                if result.case.variant.eval == eval and (
+                    _is_seen(decode_record(record)) if result.seen is None else result.seen
+                ):
+                    return True
+        return False
 
     def checks(self, case: Case) -> list[str]:
         """The labels that go with its result's scores."""
@@ -198,6 +224,29 @@ def session_in(record: CaseRecord, case: Case, prompt: str | None = None) -> Ses
     outcome = told if told.status else end
     folding.feed(replace(outcome, time=end.time, stop_cause=cause, metrics=metrics, files=files))
     return folding.session
+
+
+def shows_work(events: list[Event]) -> bool:
+    """Whether there is more to go on than an answer, which is recorded as text alone."""
+    for event in events:
+        if type(event) is Stated:
+            return True
+        if type(event) is Responded and not event.aside:
+            is_request = event.usage or event.response_id or event.stop or event.provider
+            if is_request or ToolCall in map(type, event.content):
+                return True
+    return False
+
+
+def _is_seen(record: CaseRecord) -> bool:
+    return record.returned is not None or shows_work(record.events)
+
+
+def with_gap(record: CaseRecord, gap: Gap) -> CaseRecord:
+    """Unless it has one already, or has no log at all."""
+    if not record.events or Gap in map(type, record.events):
+        return record
+    return replace(record, events=[*record.events[:-1], gap, record.events[-1]])
 
 
 def _line_at(file: IO[bytes], offset: int) -> CaseLine:

@@ -86,7 +86,9 @@ class Summary(Counts, frozen=True):
     variants: list[VariantSummary]
 
 
-def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
+def summarise(
+    manifest: Manifest, results: Iterable[Result], is_unrecorded: Callable[[str], bool]
+) -> Summary:
     tallies = {v.label: _Tally(p, v) for p in manifest.evals for v in p.variants}
     stale = 0
     for result in results:
@@ -98,9 +100,14 @@ def summarise(manifest: Manifest, results: Iterable[Result]) -> Summary:
         sum(getattr(variant, name) for variant in variants) for name in Counts.__struct_fields__[:6]
     )
     verdict, reason = _verdict(variants, manifest, na, passed + failed)
-    if unseen := _unseen(list(tallies.values())):
+    if vacuous := next(
+        (t for t in tallies.values() if t.by_absence and is_unrecorded(t.variant.eval)), None
+    ):
         gated = f"; also, {reason}" if verdict != "passed" else ""
-        verdict, reason = "inconclusive", unseen + gated
+        verdict, reason = (
+            "inconclusive",
+            unseen(str(vacuous.by_absence), vacuous.variant.eval) + gated,
+        )
     if manifest.stopped and not_run:
         reason = f"{manifest.stopped}; {reason}"
     if stale:
@@ -145,16 +152,12 @@ def _verdict(
     )
 
 
-def _unseen(tallies: list["_Tally"]) -> str | None:
-    """A subject whose client is not recorded keeps every prohibition, whatever it does."""
-    seen = {tally.variant.eval for tally in tallies if tally.seen}
-    for tally in tallies:
-        if tally.by_absence and tally.variant.eval not in seen:
-            return (
-                f"{tally.by_absence} passed, but no case of {tally.variant.eval} showed a request "
-                "or a call. Record them, or return a Transcript"
-            )
-    return None
+def unseen(check: str, eval: str) -> str:
+    """Why a pass by absence counts for nothing in an eval that is unrecorded."""
+    return (
+        f"{check} passed, but no case of {eval} showed a request or a call. "
+        "Record them, or return a Transcript"
+    )
 
 
 def _reaches(counts: Counts, more: int, gate: Gate) -> bool:
@@ -174,9 +177,8 @@ class _Tally:
         self.durations = array("d")
         self.metrics: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.skip_reason: str | None = None
-        self.seen = False
         self.by_absence: str | None = None
-        """A check that passed because something was not seen."""
+        """A check that passed because something was not seen, in a case that showed nothing."""
 
     def add(self, result: Result) -> None:
         self.verdicts[result.verdict] += 1
@@ -187,8 +189,7 @@ class _Tally:
             self.judge_spend += result.judge_spend
         for counts, score in zip(self.checks, result.scores, strict=False):
             counts[2 if score.na else 0 if score.passed else 1] += 1
-        self.seen = self.seen or result.seen
-        if not self.seen and not self.by_absence:
+        if not result.seen and not self.by_absence:
             for label, score in zip(self.planned.checks, result.scores, strict=False):
                 if score.by_absence and score.passed:
                     self.by_absence = self.by_absence or label

@@ -153,7 +153,7 @@ def regrade(
 
 def _graded_by(job: Job, manifest: Manifest) -> Manifest:
     """With no digest of code, it is never resumed under other scorers."""
-    from retold.evals.running.plan import check_digests
+    from retold.evals.running.digests import check_digests
 
     def replanned(old: Planned) -> Planned:
         grader = job.evals[old.name]

@@ -1,9 +1,11 @@
-"""The files that an eval's results depend on: its modules, its programs and what its code reads.
+"""The files that an eval's results depend on: its modules, its programs, what it reads and lists.
 
 Results may be added to only while those are unchanged. They are found by watching the code as it
 runs, since a subject may import a module or open a prompt at any time.
 """
 
+import glob
+import json
 import os
 import re
 import shutil
@@ -18,12 +20,12 @@ from hashlib import file_digest
 from importlib.machinery import PathFinder
 from importlib.util import source_from_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal
 
-Use = Literal["imported", "read", "written"]
+Use = Literal["imported", "read", "written", "listed"]
 Uses = dict[str, Use]
-"""By absolute path."""
+"""By absolute path. A listing has `_LISTING` and the glob pattern that gives it."""
 
 _RETOLD = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), "<frozen "
@@ -35,6 +37,12 @@ _NO_INPUT = re.compile(
 )
 _SCRIPTS = frozenset({".py", ".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl"})
 _PATH = re.compile(r"[^\s'\"=;|&<>()]*[./\\][^\s'\";|&<>()]+")
+_LISTING = "glob:"
+_LISTS = frozenset({"os.listdir", "os.scandir"})
+_GLOBS = frozenset({"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})
+_WATCHED = _LISTS | _GLOBS | {"open", "subprocess.Popen", "os.system"}
+_IMPORTING = re.compile(r"importlib|pkgutil|zipimport")
+_GLOBBING = re.compile(r"[\\/]glob\.py:|:r?glob$")
 _LARGEST_READ = 64 * 2**20
 
 
@@ -74,14 +82,38 @@ class Watch:
         if file.endswith(".pyc"):
             # A module that raises, or is loaded by its path, never shows among the modules.
             file = source_from_cache(file)
+        if self._is_input(file, frame):
+            self._note(file, "written" if flags & (os.O_WRONLY | os.O_RDWR) else "read")
+
+    def listed(self, event: str, details: tuple[Any, ...], frame: FrameType | None) -> None:
+        """A glob counts by its pattern, so that other files may come and go beside its own."""
+        within = [f"{code.co_filename}:{code.co_name}" for code in _standard_calls(frame)]
+        if any(map(_IMPORTING.search, within)):
+            return
+        if event in _LISTS:
+            if any(map(_GLOBBING.search, within)):
+                return
+            folder, pattern = details[0], "*"
+        elif event == "glob.glob/2":
+            folder, pattern = details[2], os.fsdecode(details[0])
+        else:
+            folder, pattern = details[0], ("**/" if "rglob" in event else "") + str(details[1])
+        whole = str(Path(glob.escape(str(Path(os.fsdecode(folder or "")).absolute())), pattern))
+        if (
+            whole.isprintable()
+            and not whole.startswith(self._scratch)
+            and self._is_input(whole, frame)
+        ):
+            self._note(_LISTING + whole, "listed")
+
+    def _is_input(self, file: str, frame: FrameType | None) -> bool:
         while frame and _is_standard(frame.f_code.co_filename):
             frame = frame.f_back
         caller = frame.f_code.co_filename if frame else _RETOLD
         if caller.startswith(_RETOLD) or _NO_INPUT.search(file) or not is_own(file):
-            return
+            return False
         # A library reads the user's templates, but also certificates and its own settings.
-        if is_own(caller) or file.startswith(self._roots):
-            self._note(file, "written" if flags & (os.O_WRONLY | os.O_RDWR) else "read")
+        return is_own(caller) or file.startswith(self._roots)
 
     def started(self, arguments: Any, folder: Any, environment: Any) -> None:
         listed = [arguments] if isinstance(arguments, str | bytes | os.PathLike) else arguments
@@ -114,21 +146,30 @@ def _listen() -> None:
     """Once, as a hook cannot be removed."""
 
     def hook(event: str, details: tuple[Any, ...]) -> None:
-        if _watches and event in ("open", "subprocess.Popen", "os.system"):
+        if _watches and event in _WATCHED:
             # Bad arguments are for the call itself to refuse.
             with suppress(OSError, TypeError, ValueError):
                 if event == "open":
                     _watches[-1].opened(details[0], details[2], sys._getframe().f_back)
                 elif event == "os.system":
                     _watches[-1].started(details[0], None, None)
-                else:
+                elif event == "subprocess.Popen":
                     _watches[-1].started(*details[1:])
+                else:
+                    _watches[-1].listed(event, details, sys._getframe().f_back)
 
     sys.addaudithook(hook)
 
 
 def _is_standard(file: str) -> bool:
     return file.startswith(_STANDARD) and not _INSTALLED.search(file)
+
+
+def _standard_calls(frame: FrameType | None) -> Iterator[CodeType]:
+    """From this frame back to the first that is not Python's own."""
+    while frame and _is_standard(frame.f_code.co_filename):
+        yield frame.f_code
+        frame = frame.f_back
 
 
 def _files_of(modules: Iterable[str]) -> Iterator[str]:
@@ -209,7 +250,10 @@ def _digest(path: Path) -> str | None:
 
 
 class Inputs:
-    """A digest of each file as it was first used. One that the eval itself writes has None."""
+    """A digest of each file as it was first used. One that the eval itself writes has None.
+
+    A listing has the names that it gave, as JSON.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -221,6 +265,11 @@ class Inputs:
         """Returns what is new."""
         new: dict[str, str | None] = {}
         for file, use in uses.items():
+            if use == "listed":
+                name = file.replace(_LISTING + glob.escape(str(self.root)) + os.sep, _LISTING)
+                if name not in self.digests:
+                    new[name] = json.dumps(self._listing(name))
+                continue
             path = Path(file)
             name = (path.relative_to(self.root) if self.root in path.parents else path).as_posix()
             if (status := _status(path)) is None or self.digests.get(name, "") is None:
@@ -232,13 +281,31 @@ class Inputs:
         self.digests |= new
         return new
 
-    def changed(self, digests: Mapping[str, str | None]) -> list[str]:
-        """A file that is gone was temporary, or else what needs it will fail."""
-        return [
-            name
-            for name, digest in digests.items()
-            if digest and _digest(self.root / name) not in (digest, None)
-        ]
+    def list_again(self) -> dict[str, str | None]:
+        """As a run ends, since what came or went meanwhile is its own doing."""
+        names = [name for name in self.digests if name.startswith(_LISTING)]
+        return {name: json.dumps(self._listing(name)) for name in names}
+
+    def changed(self, digests: Mapping[str, str | None], output: Path) -> list[str]:
+        """A file that is gone was temporary, or what needs it will fail. In a listing it counts."""
+        found, output = [], output.resolve()
+        written = {(self.root / name).resolve() for name, kept in digests.items() if kept is None}
+        own = written | {folder for path in (*written, output) for folder in path.parents}
+        for name, digest in digests.items():
+            if digest and name.startswith(_LISTING):
+                for other in sorted({*json.loads(digest)} ^ {*self._listing(name)}):
+                    path = (self.root / other).resolve()
+                    if path not in own and not path.is_relative_to(output):
+                        found.append(other)
+            elif digest and _digest(self.root / name) not in (digest, None):
+                found.append(name)
+        return list(dict.fromkeys(found))
+
+    def _listing(self, name: str) -> list[str]:
+        # Unlike `Path.glob`, this takes a full path, and passes over hidden files.
+        pattern = name.removeprefix(_LISTING)
+        found = glob.glob(pattern, root_dir=self.root, recursive=True)  # noqa: PTH207
+        return sorted(file for file in found if not _NO_INPUT.search(os.sep + file))
 
     def newer_than(self, moment: float) -> list[str]:
         """For results that were saved with no digests."""

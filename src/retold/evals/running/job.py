@@ -14,14 +14,21 @@ from msgspec.structs import replace
 from retold.errors import Unreadable, Unrecognised
 from retold.evals.defining.eval import Eval
 from retold.evals.reading.results import NO_SPEND, Case, CaseRecord, Result, ScoredLog
-from retold.evals.reading.saved import decode_line, decode_record, decode_sample, session_in
+from retold.evals.reading.saved import (
+    decode_line,
+    decode_record,
+    decode_sample,
+    session_in,
+    shows_work,
+    with_gap,
+)
 from retold.evals.running.inputs import Uses
 from retold.evals.running.spool import Spool
 from retold.formats import read
 from retold.formats.log import line_of
 from retold.formats.source import printable_path
 from retold.model import events as e
-from retold.model.blocks import Text, ToolCall
+from retold.model.blocks import Text
 from retold.model.sample import Sample
 from retold.model.transcript import FlatUsage, Transcript
 from retold.model.value import Value
@@ -190,12 +197,12 @@ class Job:
         if result.stale or (result.log and not record.events):
             return outcome_of(result, data)
         if (gap := self.gaps.get(result.case.variant.eval)) and _lacks_gap(record):
-            record = replace(record, events=[*record.events[:-1], gap, *record.events[-1:]])
+            record = with_gap(record, gap)
         session = session_in(record, result.case, sample.prompt)
         if result.log:
             sample = _sample_of(session)
         elif not result.seen:
-            result = replace(result, seen=_shows_work(session.events))
+            result = replace(result, seen=shows_work(session.events))
         result, judged = self._graded(result, sample, session.transcript())
         if judged or record.judged or record is not kept:
             data = _encode(replace(record, judged=judged))
@@ -270,7 +277,7 @@ def _result(case: Case, session: Session, transcript: Transcript) -> Result:
         duration_ms=session.duration_ms,
         tool_calls=transcript.tool_calls_count or (None if session.all_gaps() else 0),
         metrics=transcript.metrics,
-        seen=_shows_work(session.events),
+        seen=shows_work(session.events),
     )
 
 
@@ -285,21 +292,9 @@ def _spend(session: Session, transcript: Transcript) -> Spend:
     return replace(spent, unpriced=("unknown",)) if is_unnamed else spent
 
 
-def _shows_work(events: list[e.Event]) -> bool:
-    """Whether there is more to go on than an answer, which is recorded as text alone."""
-    for event in events:
-        if type(event) is e.Stated:
-            return True
-        if type(event) is e.Responded and not event.aside:
-            is_request = event.usage or event.response_id or event.stop or event.provider
-            if is_request or ToolCall in map(type, event.content):
-                return True
-    return False
-
-
 def _lacks_gap(record: CaseRecord) -> bool:
     """Whether it could be a `Command`'s from 0.1.0, which did not say what it could not show."""
-    shown = _shows_work(record.events) or (record.returned and record.returned.trajectory)
+    shown = shows_work(record.events) or (record.returned and record.returned.trajectory)
     return not shown and not fold(record.events).all_gaps()
 
 

@@ -49,8 +49,7 @@ class EvalWriter:
         for outcome in outcomes:
             # First, so that no result is ever saved without what it depends on.
             if outcome.uses and self._inputs and (new := self._inputs.add(outcome.uses)):
-                with (self.saved.folder / INPUTS).open("ab") as file:
-                    file.write(msgspec.json.encode(new) + b"\n")
+                note_inputs(self.saved.folder, new)
         self._file.write(b"".join([outcome.line for outcome in outcomes]))
         self._file.flush()
         for outcome in outcomes:
@@ -98,8 +97,17 @@ def writing(
         # Last, since it is what makes the folder a saved eval.
         _write_manifest(folder, manifest)
         with (folder / CASES).open("a+b") as file:
-            yield EvalWriter(folder, file, earlier, inputs)
+            try:
+                yield EvalWriter(folder, file, earlier, inputs)
+            finally:
+                if inputs and (listings := inputs.list_again()):
+                    note_inputs(folder, listings)
             os.fsync(file.fileno())
+
+
+def note_inputs(folder: Path, digests: dict[str, str | None]) -> None:
+    with (folder / INPUTS).open("ab") as file:
+        file.write(msgspec.json.encode(digests) + b"\n")
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -166,7 +174,7 @@ def _refuse_changed_inputs(folder: Path, inputs: Inputs) -> None:
         # A line that a crash tore was for a result that was never saved.
         with suppress(ValueError):
             digests |= msgspec.json.decode(line, type=dict[str, str | None])
-    _refuse(folder, inputs.changed(digests))
+    _refuse(folder, inputs.changed(digests, folder))
     inputs.digests |= digests
 
 
