@@ -150,7 +150,7 @@ def test_only_known_paths_are_kept():
         http.post("/v1/embeddings", json={"input": "x"})
     tape = Tape(rec.session.events)
     assert [tape.ask(each).endpoint for each in tape.exchanges] == ["embeddings"]
-    assert rec.session.attempts == rec.session.runs == []
+    assert ([request.aside for request in rec.session.attempts], rec.session.runs) == ([True], [])
     with answered_by(lambda ask: Answer(418, body=ask.endpoint.encode())):
         assert http.post("/oauth/token").text == "token"
 

@@ -42,7 +42,7 @@ class Lines(NamedTuple):
     cursor: Any
     """Where to read on from. It equals the last one unless the log has changed."""
     live: bool
-    """False only if nobody is writing, and these are all the lines that there are."""
+    """False only if there is no log yet, or nobody is writing and these are all its lines."""
     unfinished: bytes = b""
     """A last line that lacks its newline. It comes again in the next reading."""
     replaced: bool = False

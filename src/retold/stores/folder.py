@@ -139,7 +139,7 @@ class LogFile:
                 at = file.tell() - len(unfinished)
                 cursor = _Offset(at, _mark(file, at), stamp)
         except FileNotFoundError:
-            return Lines([], None, has_writer(self.path), replaced=cursor is not None)
+            return Lines([], None, live=False, replaced=cursor is not None)
         except OSError as error:
             raise Unreadable(f"{self}: {error.strerror or error}") from None
         # The writer may have added more and left since the lines were read.
