@@ -149,7 +149,9 @@ def _calls(stretch: Stretch) -> list[tuple[str, Any]]:
 
 def _missing(told: Session, scope: Stretch, prefix: str) -> Iterator[e.Event]:
     """What a trajectory adds to a recording of the same calls."""
-    yield from told.all_gaps()
+    if told.events:
+        # With no trajectory it is empty, and that is no gap in the recording.
+        yield from told.all_gaps()
     for recorded, call in zip(list(scope.calls()), told.calls(), strict=False):
         for result in () if recorded.results else call.results:
             id = recorded.block.id
