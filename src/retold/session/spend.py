@@ -52,6 +52,9 @@ class Spend(Value, frozen=True, omit_defaults=False):
         return total((self, other))
 
 
+_NOTHING, _UNKNOWN = Spend(), Spend(lower_bound=True)
+
+
 class Billed(Value, frozen=True, array_like=True):
     """One line of a bill: a request, or what a source tells of its spend in another way."""
 
@@ -92,7 +95,7 @@ class Billable(Protocol):
 
 def spend(stretch: Billable) -> Spend:
     """What it and its subagents spent."""
-    spent = sum_of(billed(stretch))
+    spent = sum_of(billed(stretch, with_ids=False))
     if stretch.totals and stretch.totals.cost_usd is not None:
         # The lines add up to this, but for a rounding error that an export would show.
         return replace(spent, cost_usd=stretch.totals.cost_usd)
@@ -100,7 +103,7 @@ def spend(stretch: Billable) -> Spend:
 
 
 def spend_of(requests: Iterable[Request]) -> Spend:
-    return sum_of(_line(request, "", None) for request in charged(requests))
+    return sum_of(_line(request, "") for request in charged(requests))
 
 
 def charged(requests: Iterable[Request]) -> Iterator[Request]:
@@ -111,9 +114,9 @@ def charged(requests: Iterable[Request]) -> Iterator[Request]:
             yield request
 
 
-def billed(stretch: Billable) -> list[Billed]:
-    """Its own lines and its subagents'."""
-    lines = _lines(stretch)
+def billed(stretch: Billable, with_ids: bool = True) -> list[Billed]:
+    """Its own lines and its subagents'. Ids are slow to make, and needed only across sessions."""
+    lines = _lines(stretch, with_ids)
     if not _is_incomplete(stretch):
         return lines
     gap = Billed(f"{stretch.meta.id} gap", None, None, None, provisional=True, accounted=True)
@@ -149,7 +152,7 @@ def total(spends: Iterable[Spend]) -> Spend:
 def priced(line: Billed, price: Pricer) -> Spend:
     """What one line spent, at the prices of its own time."""
     if (usage := line.usage) is None:
-        return Spend(lower_bound=line.incomplete or line.lacks_usage)
+        return _UNKNOWN if line.incomplete or line.lacks_usage else _NOTHING
     cost, unpriced = usage.cost_usd, line.unpriced
     if not line.accounted and (cost := price(line.model, line.time, usage, line.requests)) is None:
         unpriced = (unpriced_name(line.model, usage),)
@@ -168,7 +171,7 @@ def priced(line: Billed, price: Pricer) -> Spend:
     )
 
 
-def _lines(stretch: Billable) -> list[Billed]:
+def _lines(stretch: Billable, with_ids: bool) -> list[Billed]:
     meta, lines = stretch.meta, []
     answers: dict[str, Message] = {}
     for message in stretch.history:
@@ -179,25 +182,30 @@ def _lines(stretch: Billable) -> list[Billed]:
         elif calls := len(message.calls):
             id, time = f"{meta.id}/{message.id} {_digest(message)}", plausible(message.time)
             lines.append(Billed(id, time, meta.model, None, tool_calls=calls, accounted=True))
-    lines += [_line(one, meta.id, answers.get(one.id)) for one in charged(stretch.attempts)]
+    for request in charged(stretch.attempts):
+        answer = answers.get(request.id)
+        id = _id(request, meta.id, answer) if with_ids else ""
+        lines.append(_line(request, id, len(answer.calls) if answer else 0))
     for subagent in stretch.subagents:
-        lines += _lines(subagent)
+        lines += _lines(subagent, with_ids)
     return lines if stretch.totals is None else _as_stated(lines, stretch.totals, meta)
 
 
-def _line(request: Request, session: str, answer: Message | None) -> Billed:
-    """Its id is the response's with the input counts, since gateways and test servers reuse ids."""
+def _line(request: Request, id: str, calls: int = 0) -> Billed:
+    usage, time = request.usage, plausible(request.time)
+    return Billed(id, time, request.model, usage, request.requests, calls, usage is None)
+
+
+def _id(request: Request, session: str, answer: Message | None) -> str:
+    """The response's with the input counts, since gateways and test servers reuse ids."""
     id = request.response_id or (
         request.id if _UUID.fullmatch(request.id) else f"{session}/{request.id}"
     )
     if usage := request.usage:
         # Trials of one task may share a session's name and a prompt, but hardly an output.
         output = "" if request.response_id else usage.output_tokens
-        id = f"{id} {usage.input_tokens} {usage.cache_read_tokens} {output}"
-    elif answer:
-        id = f"{id} {_digest(answer)}"
-    calls, time = len(answer.calls) if answer else 0, plausible(request.time)
-    return Billed(id, time, request.model, usage, request.requests, calls, usage is None)
+        return f"{id} {usage.input_tokens} {usage.cache_read_tokens} {output}"
+    return f"{id} {_digest(answer)}" if answer else id
 
 
 def _digest(message: Message) -> int:
