@@ -232,9 +232,8 @@ def _as_stated(lines: list[Billed], totals: Totals, meta: Meta) -> list[Billed]:
         ]
     time, model = (lines[-1].time, lines[-1].model) if lines else (None, meta.model)
     id, usage = f"{meta.id} {stated} {rest}", Usage(**rest, lower_bound=totals.lower_bound)
-    unpriced = () if totals.cost_usd is None else totals.unpriced
-    last = Billed(id, time, model, usage, provisional=True, accounted=True, unpriced=unpriced)
-    return [*lines, last]
+    last = Billed(id, time, model, usage, provisional=True, accounted=True)
+    return [*lines, replace(last, unpriced=totals.unpriced)]
 
 
 def _is_incomplete(stretch: Billable) -> bool:

@@ -140,7 +140,7 @@ class SavedEval:
         if not _is_seen(record) and self.is_unrecorded(case.variant.eval):
             # Away from its eval, nothing else would keep it from passing every prohibition.
             record = with_gap(record, _UNRECORDED)
-        return session_in(record, case, self.sample(case).prompt if record.returned else None)
+        return session_in(record, case, self.sample(case).prompt)
 
     def is_unrecorded(self, eval: str) -> bool:
         """Whether no case shows what the subject did, as when its client is not being recorded.
@@ -208,7 +208,7 @@ class SavedEval:
         return found
 
 
-def session_in(record: CaseRecord, case: Case, prompt: str | None = None) -> Session:
+def session_in(record: CaseRecord, case: Case, prompt: str) -> Session:
     """A transcript that 0.1.0 kept beside the log goes into it now, as a subject's does."""
     events = record.events or [header(Meta(case.key))]
     if record.returned is None:

@@ -137,7 +137,8 @@ class _AtifReader:
             yield e.RunEnded(
                 status, noted.error, kind, noted.stop_cause, noted.metrics, noted.files
             )
-        if stated:
+        if stated or noted.duration_ms is not None:
+            stated = stated or atif.FinalMetrics()
             # Reasoning is a part of the output, so it comes from wherever that does.
             no_reasoning = None if stated.total_completion_tokens is None else 0
             totals = Totals(

@@ -257,7 +257,7 @@ def _over(first: Spend, second: Spend) -> Spend:
         return replace(tokens, cost_usd=first.cost_usd, unpriced=first.unpriced)
     more = tokens.input_tokens + tokens.output_tokens > second.input_tokens + second.output_tokens
     # The price of fewer tokens is not the price of these.
-    unpriced = (first.unpriced or ("unknown",)) if more else second.unpriced
+    unpriced = first.unpriced or (("unknown",) if more else second.unpriced)
     return replace(tokens, cost_usd=second.cost_usd, unpriced=unpriced)
 
 
