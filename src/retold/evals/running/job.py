@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 _encode = msgspec.json.Encoder().encode
 _decode_result = msgspec.json.Decoder(Result).decode
+_NO_USAGE = FlatUsage()
 _KEYS_OR_BILLING = re.compile(
     r"HTTP 40[123]|api[ _-]?key|unauthori[sz]ed|authentication|billing|insufficient_quota"
     r"|credit balance",
@@ -282,10 +283,9 @@ def _result(case: Case, session: Session, transcript: Transcript) -> Result:
 
 
 def _spend(session: Session, transcript: Transcript) -> Spend:
-    if transcript.usage == FlatUsage() and not transcript.reports("input_tokens"):
+    if transcript.usage == _NO_USAGE and not transcript.reports("input_tokens"):
         # A request that was answered cost something, though nobody said how much.
-        requests = (request for part in session.tree() for request in part.attempts)
-        answered = any(request.stop or request.response_id for request in requests)
+        answered = [r for part in session.tree() for r in part.attempts if r.stop or r.response_id]
         return Spend(lower_bound=True) if answered else NO_SPEND
     spent = session.spend()
     is_unnamed = spent.cost_usd is None and not spent.unpriced
