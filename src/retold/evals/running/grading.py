@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -19,9 +20,8 @@ from retold.evals.reading.results import VERSION, Case, Gate, Manifest, Planned,
 from retold.evals.reading.saved import CaseLine, SavedEval, decode_line
 from retold.evals.running.job import CaseOutcome, Job, Task, outcome_of, with_log_inside
 from retold.formats import read
-from retold.formats.source import printable_path
 from retold.model.sample import Sample
-from retold.model.value import Value
+from retold.model.value import Value, well_formed
 from retold.scoring import checks
 from retold.scoring.score import label_of
 from retold.session.fold import fold
@@ -91,11 +91,10 @@ def _log_grader(given: Checks) -> dict[str, Eval]:
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """Below the folder that they share, so that a comparison pairs the logs of two folders."""
-    paths = [path.absolute() for path in paths]
-    folders = {path.parent for path in paths}
-    shared = next((f for f in paths[0].parents if all(o.is_relative_to(f) for o in folders)), None)
-    start = len(shared.parts) if shared else 0
-    names = [printable_path(Path(*path.parts[start:])).replace(os.sep, "/") for path in paths]
+    whole = [path.absolute().parts for path in paths]
+    # What the first and the last in order share, all do.
+    shared = len(list(takewhile(bool, map(str.__eq__, min(whole)[:-1], max(whole)[:-1]))))
+    names = [well_formed("/".join(parts[shared:])) for parts in whole]
     if len(set(names)) < len(names):
         return [f"{name}~{number}" for number, name in enumerate(names, 1)]
     return names
