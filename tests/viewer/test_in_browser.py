@@ -99,10 +99,15 @@ def test_another_agents_growing_file_ends_as_a_reload_shows_it(page, visit, tmp_
     first = page.locator("#rows > .row > .tool").first
     first.locator("summary").click()
     with path.open("ab", buffering=0) as file:
-        for piece in (data[half : half + 50], data[half + 50 :]):
-            before = content(page)
-            file.write(piece)
-            until(lambda before=before: content(page) != before)
+        before = content(page)
+        file.write(data[half : half + 50])
+        # Half a line is not yet written, so it is no damage. The server reads it for this page.
+        torn = page.context.browser.new_page()
+        torn.goto(page.url)
+        assert content(torn) == before
+        torn.close()
+        file.write(data[half + 50 :])
+        until(lambda: content(page) != before)
     whole = page.context.browser.new_page()
     whole.goto(page.url)
     until(lambda: content(page) == content(whole))
