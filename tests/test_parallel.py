@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -57,7 +58,7 @@ def test_an_error_in_a_worker_is_raised_as_it_is(files):
 def test_a_worker_that_dies_is_a_clear_error(files, monkeypatch):
     monkeypatch.setattr(parallel, "_size", int)
     with pytest.raises(RetoldError, match="worker process was killed"):
-        list(each_file(os._exit, [1, 2]))
+        list(each_file(signal.raise_signal, [signal.SIGKILL, signal.SIGTERM]))
 
 
 def test_the_commands_for_many_files_miss_none(tmp_path):

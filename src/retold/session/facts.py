@@ -65,7 +65,7 @@ class StretchFacts:
     @property
     def incomplete(self) -> bool:
         """Whether requests of its own may be missing."""
-        return any("requests" in gap.hides for gap in self.gaps)
+        return bool(self.gaps) and any("requests" in gap.hides for gap in self.gaps)
 
     def all_gaps(self) -> list[Gap]:
         """Its own and its subagents'. With none, whatever is not here did not happen."""
@@ -73,7 +73,7 @@ class StretchFacts:
 
     def own_gaps(self) -> list[Gap]:
         """`gaps`, and else any that shows only once all of it has been read."""
-        if any("calls" in gap.hides for gap in self.gaps) or any(self.calls()):
+        if any(self.calls()) or any("calls" in gap.hides for gap in self.gaps):
             return self.gaps
         if isinstance(self, SessionFacts) and not (self.runs or self.history or self.meta.parent):
             return [*self.gaps, Gap("nothing was recorded")]

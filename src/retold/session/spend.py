@@ -93,9 +93,9 @@ class Billable(Protocol):
     def incomplete(self) -> bool: ...
 
 
-def spend(stretch: Billable) -> Spend:
+def spend(stretch: Billable, price: Pricer | None = None) -> Spend:
     """What it and its subagents spent."""
-    spent = sum_of(billed(stretch, with_ids=False))
+    spent = sum_of(billed(stretch, itemised=False), price)
     if stretch.totals and stretch.totals.cost_usd is not None:
         # The lines add up to this, but for a rounding error that an export would show.
         return replace(spent, cost_usd=stretch.totals.cost_usd)
@@ -114,17 +114,17 @@ def charged(requests: Iterable[Request]) -> Iterator[Request]:
             yield request
 
 
-def billed(stretch: Billable, with_ids: bool = True) -> list[Billed]:
-    """Its own lines and its subagents'. Ids are slow to make, and needed only across sessions."""
-    lines = _lines(stretch, with_ids)
+def billed(stretch: Billable, itemised: bool = True) -> list[Billed]:
+    """Its own lines and its subagents'. A sum needs no ids or counts of calls, which are slow."""
+    lines = _lines(stretch, itemised)
     if not _is_incomplete(stretch):
         return lines
     gap = Billed(f"{stretch.meta.id} gap", None, None, None, provisional=True, accounted=True)
     return [replace(line, incomplete=True) for line in lines or [gap]]
 
 
-def sum_of(lines: Iterable[Billed]) -> Spend:
-    price = pricer()
+def sum_of(lines: Iterable[Billed], price: Pricer | None = None) -> Spend:
+    price = price or pricer()
     return total([priced(line, price) for line in lines])
 
 
@@ -171,10 +171,10 @@ def priced(line: Billed, price: Pricer) -> Spend:
     )
 
 
-def _lines(stretch: Billable, with_ids: bool) -> list[Billed]:
+def _lines(stretch: Billable, itemised: bool) -> list[Billed]:
     meta, lines = stretch.meta, []
     answers: dict[str, Message] = {}
-    for message in stretch.history:
+    for message in stretch.history if itemised else ():
         if message.standing == "inherited":
             continue
         if message.attempt:
@@ -184,10 +184,10 @@ def _lines(stretch: Billable, with_ids: bool) -> list[Billed]:
             lines.append(Billed(id, time, meta.model, None, tool_calls=calls, accounted=True))
     for request in charged(stretch.attempts):
         answer = answers.get(request.id)
-        id = _id(request, meta.id, answer) if with_ids else ""
+        id = _id(request, meta.id, answer) if itemised else ""
         lines.append(_line(request, id, len(answer.calls) if answer else 0))
     for subagent in stretch.subagents:
-        lines += _lines(subagent, with_ids)
+        lines += _lines(subagent, itemised)
     return lines if stretch.totals is None else _as_stated(lines, stretch.totals, meta)
 
 

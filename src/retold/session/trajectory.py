@@ -73,8 +73,10 @@ def _first_token_ms(stretch: StretchFacts) -> int | None:
     return runs[0].ms_until(runs[0].first_token_at) if (runs := _runs(stretch)) else None
 
 
-def trajectory(stretch: StretchFacts) -> atif.Trajectory:
-    children, spent = [trajectory(subagent) for subagent in stretch.subagents], spend(stretch)
+def trajectory(stretch: StretchFacts, price: Pricer | None = None) -> atif.Trajectory:
+    # Each new pricer reads the user's price file.
+    price = price or pricer()
+    children = [trajectory(subagent, price) for subagent in stretch.subagents]
     refs: Refs = defaultdict(list)
     taken: set[str | None] = set()
     for subagent, child in zip(stretch.subagents, children, strict=True):
@@ -86,7 +88,7 @@ def trajectory(stretch: StretchFacts) -> atif.Trajectory:
 
     standing = _standing(stretch)
     config = next((message.config for message in standing if message.config), _NO_CONFIG)
-    made = steps(standing, stretch.rewrites, refs, pricer())
+    made = steps(standing, stretch.rewrites, refs, price)
     if config.system_prompt:
         made.insert(
             0, atif.Step(0, "system", config.system_prompt, extra={"retold": {"prompt": True}})
@@ -96,8 +98,9 @@ def trajectory(stretch: StretchFacts) -> atif.Trajectory:
     for number, step in enumerate(made, 1):
         step.step_id = number
 
-    meta = stretch.meta
+    meta, spent = stretch.meta, spend(stretch, price)
     kept = (meta.extra or {}).get("atif", {})
+    id = stretch.id if isinstance(stretch, RunFacts) else kept.get("trajectory_id", meta.id)
     model = config.model or meta.model or next((a.model for a in stretch.attempts if a.model), None)
     tools = [*map(_definition, config.tool_specs)] or None
     # What a source said beside its totals is about all of its runs.
@@ -105,9 +108,7 @@ def trajectory(stretch: StretchFacts) -> atif.Trajectory:
     return atif.Trajectory(
         schema_version=atif.VERSION,
         session_id=meta.id,
-        trajectory_id=stretch.id
-        if isinstance(stretch, RunFacts)
-        else kept.get("trajectory_id", meta.id),
+        trajectory_id=id,
         agent=atif.Agent(
             meta.agent, meta.agent_version or "unknown", model, tools, kept.get("agent")
         ),
@@ -132,8 +133,10 @@ def _marker(stretch: StretchFacts, standing: list[Message], spent: Spend) -> Jso
     # "At least 0" is no figure.
     exact = spent.reported and not spent.lower_bound
     unreported = [name for name in _TOKENS if not (exact or getattr(spent, name))]
-    figures = {"cost_usd": spent.cost_usd, "duration_ms": duration_ms}
-    unreported += [name for name, figure in figures.items() if figure is None]
+    if spent.cost_usd is None:
+        unreported.append("cost_usd")
+    if duration_ms is None:
+        unreported.append("duration_ms")
     taint = stretch.convo.taint if isinstance(stretch, SessionFacts) else runs[0].taint
     noted = {
         "taint": msgspec.to_builtins(taint),

@@ -51,7 +51,7 @@ def grade_logs(
 ) -> SavedEval:
     """Each log is a case. Without `output`, nothing is written."""
     rebuild = partial(_log_grader, given)
-    job = Job(rebuild(), rebuild, keeps_logs=output is not None)
+    job = Job(rebuild(), rebuild, resumable=False, keeps_logs=output is not None)
     grader, paths = job.evals[_LOGS.eval], sorted(paths, key=str)
     samples = {name: msgspec.json.encode(Sample(name, [])) for name in _names(paths)}
     planned = Planned(grader.name, list(map(label_of, grader.scorers)), [_LOGS], len(paths))
@@ -139,7 +139,7 @@ def regrade(
     if saved.folder.resolve() == output.resolve():
         raise RetoldError(f"{output} is the eval to regrade. Choose another folder for the result.")
     rebuild = partial(_graders, [planned.name for planned in saved.manifest.evals], given)
-    job = Job(rebuild(), rebuild)
+    job = Job(rebuild(), rebuild, resumable=False)
     for name, grader in job.evals.items():
         if isinstance(grader.subject, Command) and grader.subject.result == "stdout":
             job.gaps[name] = STDOUT_GAP

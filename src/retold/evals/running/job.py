@@ -118,6 +118,8 @@ class Job:
     recordings: "Recordings | None" = None
     root: Path = dataclasses.field(default_factory=Path.cwd)
     """The folder of the evals' file."""
+    resumable: bool = True
+    """Whether the files that it uses are noted, which makes opening any file slower."""
     keeps_logs: bool = True
     """Whether the outcome of a case that is a log holds a copy of it."""
     gaps: dict[str, e.Gap] = dataclasses.field(default_factory=dict)

@@ -9,6 +9,7 @@ import math
 import tempfile
 import time
 from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -61,7 +62,7 @@ def _serve(job: Job | bytes, path: Path, parent: ParentProcess) -> None:
 
         job = unpack_job(job)
     spool = Spool(path)
-    with watching(job.root, path.parent) as watch:
+    with watching(job.root, path.parent) if job.resumable else nullcontext() as watch:
         while True:
             reap_orphans()
             parent.send(b"")
@@ -69,7 +70,7 @@ def _serve(job: Job | bytes, path: Path, parent: ParentProcess) -> None:
             end = time.monotonic() + _LONGEST_BATCH
             for task in batch:
                 outcome = job.run(task, spool)
-                if uses := watch.take():
+                if watch and (uses := watch.take()):
                     outcome = replace(outcome, uses=uses)
                 parent.send(_encode(outcome))
                 if outcome.retry or time.monotonic() > end:
