@@ -11,14 +11,14 @@ from typing import Literal
 
 MASK = "[REDACTED]"
 
-Stretch = tuple[int, int]
+Extent = tuple[int, int]
 """The start and end of a piece of text."""
 
 # Compiling them all would slow every command's start, and most texts need none.
 _compiled = cache(re.compile)
 
 
-def secrets_in(text: str) -> Iterator[Stretch]:
+def secrets_in(text: str) -> Iterator[Extent]:
     """In no order. They may overlap."""
     # One byte for each character, so that a place in one is the same place in the other.
     data = text.encode("ascii", "replace").lower()
@@ -153,7 +153,7 @@ _PLACES: dict[str, list[tuple[str, str]]] = {
 """Each is a hint and the pattern that begins there, listed under what the text must hold."""
 
 
-def _placed(text: str, lower: str, hint: str, pattern: str) -> Iterator[Stretch]:
+def _placed(text: str, lower: str, hint: str, pattern: str) -> Iterator[Extent]:
     match_at, end = _compiled(pattern).match, 0
     while (start := lower.find(hint, end)) >= 0:
         end = start + 1
@@ -220,7 +220,7 @@ def _reach(pattern: str, text: str, start: int, limit: int) -> int:
     return match.end() if match else start
 
 
-def _named(text: str, lower: str, stem: str) -> Iterator[Stretch]:
+def _named(text: str, lower: str, stem: str) -> Iterator[Extent]:
     end = 0
     while (at := lower.find(stem, end)) >= 0:
         start = at - _reach(_NAME, text[max(0, at - 40) : at][::-1], 0, 40)
@@ -248,7 +248,7 @@ def _named_as(name: str) -> Named | None:
     return "maybe" if _compiled(_MAYBE).search(words) else None
 
 
-def _value(text: str, at: int, name: str, named: Named) -> Stretch | None:
+def _value(text: str, at: int, name: str, named: Named) -> Extent | None:
     for how, pattern in _LINKS.items():
         if not (link := _compiled(pattern).match(text, at)):
             continue

@@ -20,7 +20,7 @@ from msgspec.structs import astuple, replace
 
 from retold.model.secret_rules import (
     MASK,
-    Stretch,
+    Extent,
     is_key,
     is_odd,
     is_random,
@@ -31,7 +31,7 @@ from retold.model.secret_rules import (
 __all__ = ["MASK", "UNSEEN", "Masker", "Pieces"]
 
 T = TypeVar("T")
-Find = Callable[[str], list[Stretch]]
+Find = Callable[[str], list[Extent]]
 
 MAX_DEPTH = 100
 
@@ -110,8 +110,8 @@ class Masker:
         self.count += 1
         return f"redacted-{sha256(id.encode(errors='replace')).hexdigest()[:12]}"
 
-    def _find(self, text: str) -> list[Stretch]:
-        found: list[Stretch] = []
+    def _find(self, text: str) -> list[Extent]:
+        found: list[Extent] = []
         if len(text) >= _HEAD and text not in self._clean:
             found = _readable(text, self._by_rule)
             if not found and len(text) < 200 and len(self._clean) < 50_000:
@@ -120,16 +120,16 @@ class Masker:
             found += _readable(text, self._by_pattern)
         return found + self._find_again(text) if self._odd else found
 
-    def _find_again(self, text: str) -> list[Stretch]:
+    def _find_again(self, text: str) -> list[Extent]:
         return _readable(text, self._odd.places)
 
-    def _by_rule(self, text: str) -> list[Stretch]:
+    def _by_rule(self, text: str) -> list[Extent]:
         found = list(secrets_in(text))
         for start, end in found:
             self._remember(text[start:end])
         return found
 
-    def _by_pattern(self, text: str) -> list[Stretch]:
+    def _by_pattern(self, text: str) -> list[Extent]:
         return [match.span() for own in self.patterns for match in own.finditer(text) if match[0]]
 
     def _remember(self, secret: str) -> None:
@@ -140,10 +140,10 @@ class Masker:
             for part in filter(is_random, re.findall(r"[\w+/.-]{16,}", secret)):
                 self._odd.add(part)
 
-    def _masked(self, text: str, found: list[Stretch]) -> str:
+    def _masked(self, text: str, found: list[Extent]) -> str:
         return self._cut(Pieces([text]), text, found)[0] if found else text
 
-    def _cut(self, pieces: Pieces, text: str, found: list[Stretch]) -> Pieces:
+    def _cut(self, pieces: Pieces, text: str, found: list[Extent]) -> Pieces:
         ends = list(accumulate(map(len, pieces)))
         kept: list[list[str]] = [[] for _ in pieces]
 
@@ -292,7 +292,7 @@ class _Values:
                 letters.add(letter)
                 self._head = None
 
-    def places(self, text: str) -> list[Stretch]:
+    def places(self, text: str) -> list[Extent]:
         if self._head is None:
             first, *rest = (f"[{re.escape(''.join(letters))}]" for letters in self._letters)
             self._head = re.compile(f"{first}(?={''.join(rest)})")
@@ -306,7 +306,7 @@ class _Values:
         return found
 
 
-def _readable(text: str, find: Find, layers: int = 2) -> list[Stretch]:
+def _readable(text: str, find: Find, layers: int = 2) -> list[Extent]:
     """What is found in a text, and in all that can be read from it by undoing escapes."""
     found = find(text)
     if not layers or not text.encode(errors="replace").translate(None, _PLAIN):
@@ -320,7 +320,7 @@ def _readable(text: str, find: Find, layers: int = 2) -> list[Stretch]:
             places.append((start, escape.start(), start + size, escape.end()))
             shift += len(escape[0]) - size
 
-        def source(at: int) -> Stretch:
+        def source(at: int) -> Extent:
             _, start, plain_end, end = places[bisect_right(places, at, key=lambda p: p[0]) - 1]
             return (
                 (start, end) if at < plain_end else (end + at - plain_end, end + at - plain_end + 1)
@@ -343,7 +343,7 @@ def _undone(escape: re.Match[str]) -> str:
     return ""
 
 
-def _merged(found: list[Stretch]) -> Iterator[Stretch]:
+def _merged(found: list[Extent]) -> Iterator[Extent]:
     (start, end), *rest = sorted(found)
     for next_start, next_end in rest:
         if next_start >= end:
