@@ -57,13 +57,13 @@ def affinity(folding: Folding, request: RequestBody) -> float:
         )
     convo = folding.session.convo.messages
     recent = [message for message in convo[-_RECENT:] if message.standing != "inherited"]
-    ours = _marks([message for message in recent if not _failed(message)])
+    ours = _marks([message for message in recent if not message.failed])
     if ours.isdisjoint(_marks(request.messages[-4 * _RECENT :])) and (ours or not last.error):
         return 0.0
     slots = match(convo, request.messages, len(convo))
     same = sum(slot.place is not None and slot.message is convo[slot.place] for slot in slots)
     foreign = sum(slot.place is None and slot.message.role == "assistant" for slot in slots)
-    score = same / (sum(not _failed(message) for message in convo) + foreign or 1)
+    score = same / (sum(not message.failed for message in convo) + foreign or 1)
     kept = (convo[slot.place] for slot in slots if slot.place is not None)
     # With none of its own answers in common, as with shared examples, only a retry continues it.
     shared = ours and any(m.origin == "model" and m.standing != "inherited" for m in kept)
@@ -117,7 +117,7 @@ class _Difference:
 
     def _is_failed_stub(self, at: int) -> bool:
         message = self.slots[at].message
-        return isinstance(message, Message) and _failed(message) and not answers([message])
+        return isinstance(message, Message) and message.failed and not answers([message])
 
     def _follow(self, given: Sequence[e.Said]) -> None:
         """The provider holds all up to an answer, and the request has only what comes after."""
@@ -158,7 +158,7 @@ class _Difference:
         # A rollback takes off the end, to ask again or to change a prompt. Otherwise what is
         # dropped did happen and still counts, as when the next question starts from nothing.
         first = self.dropped[0]
-        spoken = [m for m in gone if m.role == "assistant" and not _failed(m)]
+        spoken = [m for m in gone if m.role == "assistant" and not m.failed]
         # An answer that was given by hand may never have been in the app's list.
         if first + len(gone) < len(old) or (spoken and not any(map(_answered, spoken))):
             return "summarising"
@@ -192,7 +192,7 @@ class _Difference:
                 self.slots[at] = Slot(place, was)
 
     def rewrite(self) -> Iterator[e.Event]:
-        retried = [self.old[place] for place in self.dropped if _failed(self.old[place])]
+        retried = [self.old[place] for place in self.dropped if self.old[place].failed]
         yield from (e.Responded(message.id, standing="withdrawn") for message in retried)
         slots = self.slots[: self.end]
         changed = any(place is None or message is not self.old[place] for place, message in slots)
@@ -255,12 +255,8 @@ def _was_sent(attempt: Request) -> bool:
     return not attempt.aside and bool(told or not attempt.answered)
 
 
-def _failed(message: Message) -> bool:
-    return message.attempt is not None and message.attempt.error is not None
-
-
 def _answered(message: Message) -> bool:
-    return message.attempt is not None and _was_sent(message.attempt) and not _failed(message)
+    return message.attempt is not None and _was_sent(message.attempt) and not message.failed
 
 
 def _first_unsent(folding: Folding, convo: Sequence[Message]) -> int:

@@ -74,6 +74,11 @@ class Message(Built):
         return text_of(self.content, "" if self.role == "assistant" else "\n")
 
     @property
+    def failed(self) -> bool:
+        """Whether the request that gave it ended in an error."""
+        return self.attempt is not None and self.attempt.error is not None
+
+    @property
     def counts(self) -> bool:
         """Whether it is this session's own work and still stands."""
         return self.standing == "current" or self.standing == "compacted"

@@ -34,7 +34,6 @@ Sink = Callable[[e.Event], object]
 """Takes each stamped event, one call at a time. If it raises, the event was not recorded."""
 
 _COMPLETED = e.RunEnded("completed")
-_CLOSED = "this recorder is closed: record inside its `with` block"
 _error_of = attrgetter("error")
 
 
@@ -160,8 +159,7 @@ class Journal:
 
     def write(self, event: e.Event) -> None:
         """Record an event as it is. The caller holds the lock."""
-        if self.closed:
-            raise RetoldError(_CLOSED)
+        self._insist_open()
         self.log.write(event, self.open_run.id if self.open_run else None, self.subagent_id)
 
     def start_run(self, id: object = None, channel: str | None = None) -> str:
@@ -170,8 +168,7 @@ class Journal:
             if run := self.open_run:
                 # The time that the person took to reply is no part of the run.
                 self.end_run(replace(_natural_end(run), time=run.last_active_at))
-            if self.closed:
-                raise RetoldError(_CLOSED)
+            self._insist_open()
             started = e.RunStarted(run_id, plain_text(channel) if channel else self._channel)
             self.log.write(started, run_id, self.subagent_id)
             self.open_run = self.lagging.run
@@ -215,8 +212,7 @@ class Journal:
     def subagent(self, name: str | None = None, call: str | None = None) -> "Journal":
         """It starts with this session's declared tools, and is closed with it at the latest."""
         with self.lock:
-            if self.closed:
-                raise RetoldError(_CLOSED)
+            self._insist_open()
             if self.lagging.run is self._inherited_run:
                 self.start_run()
             meta = new_meta(name, parent=e.Parent(self.lagging.session.meta.id, call))
@@ -226,6 +222,10 @@ class Journal:
                 child.add(e.Configured(Config(tool_specs=tuple(declared))))
             self.unfinished[child] = child._leave_open
             return child
+
+    def _insist_open(self) -> None:
+        if self.closed:
+            raise RetoldError("this recorder is closed: record inside its `with` block")
 
     def _placed(self, said: e.Said) -> e.Said:
         """Open the run that the fold will put this message in."""

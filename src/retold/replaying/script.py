@@ -131,15 +131,11 @@ def _answers(events: Iterator[e.Event], fold: Fold) -> list[RecordedTurn]:
             run = len(session.runs)
             found[message.id] = RecordedTurn([message], index, run, taint, rewrite, shared, length)
             rewrite = None
-    return [turn for turn in found.values() if not _failed(turn.messages[0])]
+    return [turn for turn in found.values() if not turn.messages[0].failed]
 
 
 def _is_models(message: Message) -> bool:
     return message.origin == "model" and message.standing == "current"
-
-
-def _failed(message: Message) -> bool:
-    return message.attempt is not None and message.attempt.error is not None
 
 
 def _relate(turn: RecordedTurn, last: RecordedTurn) -> None:

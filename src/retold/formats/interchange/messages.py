@@ -138,15 +138,18 @@ def _gaps(beside: Json, messages: list[e.Said]) -> Iterator[e.Gap]:
 
 def _refusals(messages: list[Any]) -> set[str]:
     """OpenAI gives a refusal a field of its own, in a message or in a part of one."""
-    given = [message for message in messages if isinstance(message, dict)]
-    given += [p for m in given for p in listed(m.get("content")) if isinstance(p, dict)]
-    return {text for each in given if (text := string(each.get("refusal")))}
+    return {text for each in _with_parts(messages) if (text := string(each.get("refusal")))}
+
+
+def _with_parts(given: list[Any]) -> list[Json]:
+    """The messages that are objects, and then their parts that are."""
+    messages = [message for message in given if isinstance(message, dict)]
+    return messages + [p for m in messages for p in listed(m.get("content")) if isinstance(p, dict)]
 
 
 def _provider(settings: Json, given: list[Any]) -> Provider:
     messages = [message for message in given if isinstance(message, dict)]
-    parts = [p for m in messages for p in listed(m.get("content")) if isinstance(p, dict)]
-    kinds = {str(each.get("type")) for each in (*messages, *parts)}
+    kinds = {str(each.get("type")) for each in _with_parts(messages)}
     roles = {str(message.get("role")) for message in messages}
     if any("parts" in message for message in messages):
         return PROVIDERS["gemini"]
